@@ -1,0 +1,31 @@
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+BIN := $(VENV)/bin
+# Name another interpreter to use an environment that already has everything: make test-gpu PY=python3
+PY ?= $(BIN)/python
+DEV := $(if $(filter $(BIN)/python,$(PY)),$(VENV)/.dev)
+
+.PHONY: serve test lint test-gpu
+
+serve: $(VENV)/.installed
+	$(BIN)/fleetwing serve $(MODEL) --host 127.0.0.1 $(ARGS)
+
+test: lint
+	$(PY) -m pytest --ignore tests/gpu $(ARGS)
+
+lint: $(DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-gpu: $(DEV)
+	$(PY) -m pytest tests/gpu tests/kernels/cuda $(ARGS)
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	scripts/setup.sh $(VENV) .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt
+	scripts/setup.sh $(VENV) '.[dev]'
+	touch $@ $(VENV)/.installed

@@ -1,0 +1,1 @@
+"""Fleetwing: an LLM inference and serving engine."""

@@ -1,0 +1,1 @@
+"""Tuned twins of the ops, one folder for each platform."""

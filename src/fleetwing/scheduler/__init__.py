@@ -1,0 +1,1 @@
+"""Decides what each step computes and where its KV lives. NumPy only."""
