@@ -1,0 +1,127 @@
+"""Follows each constrained request through its grammar, and says which tokens may come next."""
+
+import queue
+import threading
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fleetwing.core.config import Config
+from fleetwing.core.errors import RequestError
+from fleetwing.core.request import Request
+from fleetwing.text.vocabulary import load_vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
+
+_CACHED_GRAMMARS = 32
+_FEW_ROWS = 4  # Up to here, waking the thread pool costs more than the masks do.
+
+
+class Grammars:
+    """Every method belongs to the engine's thread; only compiling happens on others."""
+
+    def __init__(self, config: Config, vocab_size: int) -> None:
+        self._compiler = _Compiler(config, vocab_size)
+        self._words = -(-vocab_size // 32)
+        self._pool = ThreadPoolExecutor(4, thread_name_prefix="grammar")
+        self._pending: dict[int, Future[LLMatcher]] = {}
+        self._done: queue.SimpleQueue[tuple[Request, Future[LLMatcher]]] = queue.SimpleQueue()
+        self._matchers: dict[int, LLMatcher] = {}
+
+    @property
+    def compiling(self) -> bool:
+        return bool(self._pending)
+
+    def __contains__(self, request_id: int) -> bool:
+        return request_id in self._matchers or request_id in self._pending
+
+    def add(self, request: Request) -> None:
+        assert request.grammar is not None
+        future = self._pool.submit(self._compiler.matcher, request.grammar)
+        self._pending[request.id] = future
+        future.add_done_callback(lambda done: self._done.put((request, done)))
+
+    def ready(self, wait: float) -> list[tuple[Request, str | None]]:
+        """Requests compiled since the last call, each with an error or None."""
+        results: list[tuple[Request, str | None]] = []
+        while self._pending:
+            try:
+                request, future = self._done.get(wait > 0 and not results, wait)
+            except queue.Empty:
+                break
+            if self._pending.get(request.id) is not future:
+                continue  # Removed while it compiled.
+            del self._pending[request.id]
+            if (error := future.exception()) is None:
+                self._matchers[request.id] = future.result()
+            results.append((request, None if error is None else str(error)))
+        return results
+
+    def masks(self, request_ids: list[int]) -> np.ndarray:
+        """int32 [requests, ceil(vocabulary / 32)], with a bit set for each allowed token."""
+        from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
+
+        masks = np.empty((len(request_ids), self._compiler.words), np.int32)
+        rows = [(self._matchers[request_id], row) for row, request_id in enumerate(request_ids)]
+        if len(rows) > _FEW_ROWS:
+            fill_next_token_bitmask_par(self._compiler.executor, rows, masks)
+        else:
+            for matcher, row in rows:
+                fill_next_token_bitmask(matcher, masks, row)
+        return np.ascontiguousarray(masks[:, : self._words])
+
+    def advance(self, request_id: int, token: int) -> str | None:
+        """Consume a sampled token. Returns why, if the grammar can be followed no further."""
+        matcher = self._matchers[request_id]
+        if token in self._compiler.end_ids and matcher.is_stopped() and not matcher.is_error():
+            return None  # With ignore_eos, end tokens may follow each other.
+        return None if matcher.consume_token(token) else _failure(matcher)
+
+    def remove(self, request_id: int) -> None:
+        self._matchers.pop(request_id, None)
+        if (future := self._pending.pop(request_id, None)) is not None:
+            future.cancel()
+
+
+class _Compiler:
+    """Loads llguidance on first use, and compiles each grammar once."""
+
+    executor: "LLExecutor"
+
+    def __init__(self, config: Config, vocab_size: int) -> None:
+        self._config, self._vocab_size = config, vocab_size
+        self._lock = threading.Lock()
+        self._vocabulary: LLTokenizer | None = None
+        self._cache: OrderedDict[str, LLMatcher] = OrderedDict()
+        self.end_ids: frozenset[int] = frozenset()
+        self.words = -(-vocab_size // 32)
+
+    def matcher(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLExecutor, LLMatcher, LLParserLimits
+
+        with self._lock:
+            if self._vocabulary is None:
+                self._vocabulary = load_vocabulary(self._config, self._vocab_size)
+                self.end_ids = frozenset(self._vocabulary.eos_tokens)
+                self.words = -(-self._vocabulary.vocab_size // 32)
+                self.executor = LLExecutor()
+            if grammar in self._cache:
+                self._cache.move_to_end(grammar)
+                return self._cache[grammar].deep_copy()
+        limits = LLParserLimits(verbose_errors=False)  # Verbose ones quote the output.
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # Some faults show only here, and the first mask is the dearest.
+        if matcher.is_error():
+            raise RequestError(_failure(matcher))
+        with self._lock:
+            self._cache[grammar] = matcher.deep_copy()
+            if len(self._cache) > _CACHED_GRAMMARS:
+                self._cache.popitem(last=False)
+        return matcher
+
+
+def _failure(matcher: "LLMatcher") -> str:
+    return f"The grammar cannot be enforced: {matcher.get_error().strip()[:400]}"
