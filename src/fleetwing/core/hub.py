@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,8 +21,17 @@ def fetch(name: str, revision: str | None, patterns: Sequence[str] = SMALL_FILES
         raise ModelError(f"{name} is a file.", fix="Name the folder that holds config.json.")
     if name.startswith(("/", ".", "~")):
         raise ModelError(f"There is no folder {name}.", fix="Check the path, or give a hub id.")
+    return _download(name, revision, tuple(patterns))
 
+
+@functools.cache
+def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from tqdm import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
 
     try:
         folder = snapshot_download(
@@ -29,6 +39,7 @@ def fetch(name: str, revision: str | None, patterns: Sequence[str] = SMALL_FILES
             revision=revision,
             allow_patterns=list(patterns),
             ignore_patterns=list(_OTHER_RUNTIMES),
+            tqdm_class=Silent if patterns == SMALL_FILES else None,
         )
     except errors.GatedRepoError:
         raise ModelError(

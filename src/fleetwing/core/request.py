@@ -7,7 +7,7 @@ from msgspec import Struct
 
 
 class Sampling(Struct, frozen=True):
-    """Applied in this order: bias, penalties, masks, temperature, min-p, top-k, top-p."""
+    """Applied in this order: bias, penalties, masks, temperature, top-k, top-p, min-p."""
 
     temperature: float = 0.0  # 0 is greedy.
     top_k: int = 0  # 0 keeps every token.
@@ -44,7 +44,7 @@ class Images(Struct, frozen=True):
 
 
 class Request(Struct, frozen=True):
-    """The engine trusts a request: its ids are in the vocabulary and its length fits the context."""
+    """The engine trusts a request: its ids are in the vocabulary, and it fits the context."""
 
     id: int
     prompt: list[int]

@@ -1,0 +1,32 @@
+"""What layers keep between steps. Layers with equal specs form a group, and share one pool."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    heads: int  # Query heads. They take no room, but they shape the attention plan.
+    kv_heads: int
+    head_dim: int
+    dtype: str
+    window: int | None = None  # A token sees this many positions, its own included.
+
+
+@dataclass(frozen=True)
+class PoolSpec:
+    """A group's pool, as the scheduler sees it."""
+
+    pages: int  # Usable ones, numbered from 1: padding tokens write to page 0.
+    window: int | None = None
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The sizes that settings, model and memory resolve to."""
+
+    rows: int
+    step_tokens: int
+    max_length: int
+    page_size: int
+    pools: tuple[PoolSpec, ...]
+    depth: int = 1  # Steps in flight.

@@ -1,0 +1,63 @@
+"""What the scheduler asks of a runner for one step, and what comes back."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fleetwing.core.output import TokenLogprobs
+from fleetwing.core.request import Request
+
+FAULT = -1  # Stands for the token of a row whose logits allow no draw: NaN, +inf or all -inf.
+RUN = 32  # Slots are granted in runs this long, so that most decode steps need no new ones.
+
+
+@dataclass(frozen=True)
+class Admission:
+    row: int
+    request: Request
+    tokens: np.ndarray  # The prompt and, after a preemption, the output so far.
+
+
+@dataclass(frozen=True)
+class Grant:
+    """New entries for a row of the slot tables."""
+
+    row: int
+    first_page: int
+    pages: np.ndarray  # [groups, pages]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Report logprobs for the prompt tokens that follow `count` of this step's tokens."""
+
+    entry: int
+    position: int  # Of the first of those tokens.
+    count: int
+    alternatives: int
+
+
+@dataclass
+class StepPlan:
+    """Entry i computes counts[i] tokens of rows[i], from position starts[i] on.
+
+    A plan never holds a sampled value: those feed back on the device.
+    """
+
+    rows: list[int] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+    sampled: list[int] = field(default_factory=list)  # The entries that end in a new token.
+    # Entries whose first `length` tokens are the same, as (length, entries).
+    shared: list[tuple[int, list[int]]] = field(default_factory=list)
+    scorings: list[Scoring] = field(default_factory=list)
+    released: list[int] = field(default_factory=list)  # Rows given up since the last plan.
+    admissions: list[Admission] = field(default_factory=list)
+    grants: list[Grant] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class StepResult:
+    tokens: list[int]  # One for each sampled entry.
+    logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # By entry, as is the next.
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)

@@ -1,0 +1,42 @@
+"""Self-attention."""
+
+from torch import Tensor, nn
+
+from fleetwing.core.cache import CacheSpec
+from fleetwing.layers.batch import Batch
+from fleetwing.layers.linear import Linear
+from fleetwing.layers.norm import make_norm
+from fleetwing.layers.spec import AttentionSpec
+from fleetwing.layers.weights import Weights
+from fleetwing.ops.attention import attend
+from fleetwing.ops.norm import Norm
+from fleetwing.ops.rope import rope_and_store
+
+
+class Attention(nn.Module):
+    """The caller applies `out`, so that it can first drop the tokens that it has no use for."""
+
+    def __init__(
+        self, weights: Weights, name: str, hidden: int, spec: AttentionSpec, rope: Tensor | None
+    ) -> None:
+        super().__init__()
+        q_size, kv_size = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+        parts = {f"{name}.q_proj": q_size, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size}
+        self.qkv = Linear(weights, hidden, parts, spec.qkv_bias)
+        self.out = Linear(weights, q_size, {f"{name}.o_proj": hidden}, spec.out_bias)
+        self.head_norms = [
+            make_norm(weights, f"{name}.{norm}", spec.head_dim, spec.head_norm)
+            for norm in ("q_norm", "k_norm")
+            if spec.head_norm
+        ]
+        self.rope = rope
+        self.scale = spec.scale or spec.head_dim**-0.5
+        self.softcap = spec.softcap
+        dtype = str(weights.dtype).removeprefix("torch.")
+        self.cache_spec = CacheSpec(spec.heads, spec.kv_heads, spec.head_dim, dtype, spec.window)
+
+    def forward(self, x: Tensor, norm: Norm, batch: Batch, layer: int) -> Tensor:
+        cache, view = batch.caches[layer]
+        qkv = self.qkv(x, norm=norm)
+        q = rope_and_store(qkv, cache, view.slots, batch.positions, self.rope, *self.head_norms)
+        return attend(q, cache, view, self.scale, self.softcap).flatten(1)

@@ -1,0 +1,19 @@
+"""One step's inputs, as a model gets them."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fleetwing.ops.attention import CacheView, Layout
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The step's tokens, laid end to end. Index tensors are int32."""
+
+    ids: Tensor
+    positions: Tensor
+    rows: Tensor  # Padding has a row of its own, after the last real one.
+    caches: list[tuple[Tensor, CacheView]]  # In the order of the model's `cache_specs`.
+    keep: Tensor | None  # The tokens whose hidden states are wanted; None is all.
+    layout: Layout | None  # None while a step is being captured, since its replays will differ.

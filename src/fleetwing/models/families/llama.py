@@ -1,0 +1,90 @@
+"""Llama, and the pieces from which other families are described."""
+
+from dataclasses import replace
+from typing import Any
+
+from fleetwing.core.errors import ModelError
+from fleetwing.layers.rope import SCALINGS
+from fleetwing.layers.spec import AttentionSpec, MlpSpec, NormSpec, RopeSpec
+from fleetwing.models.spec import DecoderSpec, HubConfig, LayerSpec, family
+
+DEFAULTS = {
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+}
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+@family("llama")
+def llama(config: HubConfig) -> DecoderSpec:
+    config = DEFAULTS | config
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    head_dim = config.get("head_dim") or hidden // heads
+    bias = bool(config.get("attention_bias"))
+    kv_heads = config.get("num_key_value_heads") or heads
+    rope = read_rope(config, head_dim)
+    attention = AttentionSpec(heads, kv_heads, head_dim, rope, qkv_bias=bias, out_bias=bias)
+    mlp = MlpSpec(config["intermediate_size"], activation(config), bool(config.get("mlp_bias")))
+    length = config["max_position_embeddings"]
+    if rope.kind == "yarn":
+        stretched = rope.scaling["original_max_position_embeddings"] * rope.scaling["factor"]
+        length = max(length, int(stretched))
+    return DecoderSpec(
+        vocab_size=config["vocab_size"],
+        hidden_size=hidden,
+        max_length=length,
+        norm=NormSpec(config["rms_norm_eps"]),
+        layers=(LayerSpec(attention, mlp),) * config["num_hidden_layers"],
+        tied=bool(config.get("tie_word_embeddings")),
+    )
+
+
+def activation(config: HubConfig) -> str:
+    name = config.get("hidden_act", "silu")
+    if name not in ACTIVATIONS:
+        raise ModelError(f"The native decoder has no activation {name!r}.")
+    return ACTIVATIONS[name]
+
+
+def read_rope(config: HubConfig, head_dim: int) -> RopeSpec:
+    options = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    kind = options.get("rope_type", options.get("type", "default"))
+    if kind not in SCALINGS:
+        raise ModelError(f"The native decoder has no RoPE scaling {kind!r}.")
+    if (options.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
+        raise ModelError(f"A {config['model_type']} model cannot have a partial_rotary_factor.")
+    length, key = config["max_position_embeddings"], "original_max_position_embeddings"
+    options[key] = config.get(key) or options.get(key) or length
+    if kind == "yarn" and options.get("factor") is None:
+        options["factor"] = length / options[key]
+    return RopeSpec(head_dim, options.get("rope_theta", config["rope_theta"]), kind, options)
+
+
+def with_attention(spec: DecoderSpec, **changes: Any) -> DecoderSpec:
+    layers = [replace(x, attention=replace(x.attention, **changes)) for x in spec.layers]
+    return replace(spec, layers=tuple(layers))
+
+
+def with_windows(spec: DecoderSpec, config: HubConfig, usual: list[bool]) -> DecoderSpec:
+    """Give `sliding_window` to the layers that `layer_types` names, or else to the usual ones."""
+    kinds = config.get("layer_types")
+    if unknown := set(kinds or ()) - {"full_attention", "sliding_attention"}:
+        raise ModelError(f"The native decoder has no layer type {unknown.pop()!r}.")
+    sliding = [kind == "sliding_attention" for kind in kinds] if kinds else usual
+    if any(sliding) and not config["sliding_window"]:
+        raise ModelError("layer_types names sliding layers, but the config sets no window.")
+    layers = [
+        replace(layer, attention=replace(layer.attention, window=config["sliding_window"]))
+        if slides
+        else layer
+        for layer, slides in zip(spec.layers, sliding, strict=True)
+    ]
+    return replace(spec, layers=tuple(layers))

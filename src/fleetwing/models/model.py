@@ -1,0 +1,41 @@
+"""What a runner needs of a model, whichever path built it."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from fleetwing.core.cache import CacheSpec
+from fleetwing.core.request import Request
+from fleetwing.layers.batch import Batch
+from fleetwing.ops.attention import Layout
+
+
+class Model(nn.Module, ABC):
+    impl: str
+    dtype: torch.dtype
+    vocab_size: int
+    hidden_size: int
+    max_length: int  # The longest context that it supports.
+    weight_bytes: int
+    cache_specs: list[CacheSpec]  # One for each layer that keeps KV in our pools.
+    accepts_images = False
+    capturable = True  # `forward` and `logits` can be captured and replayed.
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor:
+        """The hidden states of the tokens that `batch.keep` names: [kept, hidden]."""
+
+    @abstractmethod
+    def logits(self, hidden: Tensor, out: Tensor) -> None:
+        """[rows, hidden] -> `out`, which is [rows, vocabulary] in float32."""
+
+    def admit(self, row: int, request: Request) -> None:
+        """A request has taken this row, for the first time or after a preemption."""
+
+    def release(self, row: int) -> None:
+        """The row's request has left it."""
+
+    def can_replay(self, layout: Layout) -> bool:
+        """Whether a captured step would compute these entries correctly."""
+        return True

@@ -1,0 +1,1 @@
+"""Each operation's signature and its plain torch reference."""

@@ -1,0 +1,22 @@
+"""Activations."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fleetwing.ops.op import op
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+
+
+@op
+def gated(x: Tensor, activation: str) -> Tensor:
+    """Gate one half of each row by the other: [tokens, 2 * width] -> [tokens, width]."""
+    gate, up = x.float().chunk(2, dim=-1)
+    return (ACTIVATIONS[activation](gate) * up).to(x.dtype)

@@ -1,0 +1,32 @@
+"""The matrix product, with the neighbours that a kernel can fuse into it."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fleetwing.ops.activation import gated
+from fleetwing.ops.norm import Norm, rms_norm
+from fleetwing.ops.op import op
+
+
+@op
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    norm: Norm | None = None,
+    gate: str | None = None,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """residual + gate(norm(x) @ weight.T + bias): [tokens, inputs] -> [tokens, outputs].
+
+    `gate` names an activation, and halves the outputs. The result may overwrite `residual`.
+    If `out` is given, the result is written there, in its dtype.
+    """
+    y = F.linear(x if norm is None else rms_norm(x, norm), weight, bias)
+    if gate is not None:
+        y = gated(y, gate)
+    if residual is not None:
+        y = residual + y
+    return y if out is None else out.copy_(y)

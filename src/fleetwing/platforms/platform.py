@@ -1,0 +1,62 @@
+"""What the runner needs of a kind of hardware. The defaults suit a synchronous device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fleetwing.ops.op import Twins
+
+
+@dataclass(frozen=True)
+class Tuning:
+    max_num_seqs: int
+    step_tokens: int
+    depth: int = 1  # Steps in flight.
+    page_size: int = 1
+    # Memory that is the device's own is filled with KV. Memory shared with the host is not.
+    own_memory: bool = False
+    # Token counts at which steps are captured: plain ones (see Layout), and the others.
+    plain_buckets: tuple[int, ...] = ()
+    mixed_buckets: tuple[int, ...] = ()
+
+
+class Platform(ABC):
+    name: str
+    device: torch.device
+    tuning: Tuning
+    ops: Twins  # By name. An op that is left out runs its reference.
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The device, for people."""
+
+    @abstractmethod
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+
+    def pack(self, weight: Any) -> Any:
+        """Lay out a loaded linear's weight, or a stack of experts, for this platform's ops."""
+        return weight
+
+    def upload(self, array: np.ndarray, out: Tensor | None = None) -> Tensor:
+        """Copy to the device, after the work queued so far. The caller leaves `array` alone."""
+        tensor = torch.from_numpy(array)
+        return tensor.to(self.device) if out is None else out.copy_(tensor)
+
+    def download(self, tensor: Tensor) -> Callable[[], np.ndarray]:
+        """Start a copy to the host. The function that comes back waits for it."""
+        array = tensor.to("cpu", copy=True).numpy()
+        return lambda: array
+
+    def warm_up(self, steps: Callable[[], None]) -> None:
+        """Run `steps`, which use every variant of every kernel. It may be run more than once."""
+        steps()
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        """A function that does what `step` does, on the same tensors, faster."""
+        return step

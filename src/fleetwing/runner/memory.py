@@ -1,0 +1,65 @@
+"""Divides the memory that the weights leave among the cache groups."""
+
+import bisect
+from dataclasses import dataclass, replace
+
+import torch
+
+from fleetwing.core.cache import CacheSpec, Capacity, PoolSpec
+from fleetwing.core.errors import ConfigError
+from fleetwing.core.step import RUN
+
+MIN_CONTEXT = 16
+
+
+def slot_bytes(spec: CacheSpec) -> int:
+    return 2 * spec.kv_heads * spec.head_dim * getattr(torch, spec.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class CachePlanner:
+    layers: dict[CacheSpec, int]  # How many each group has.
+    limits: Capacity  # Without pools, and with the longest context that is wanted.
+
+    def pools(self, tokens: int) -> tuple[PoolSpec, ...]:
+        """Pools for this many tokens. Beside a full pool, windowed ones need not keep up."""
+        limits, pools = self.limits, []
+        mixed = any(spec.window is None for spec in self.layers)
+        for spec in self.layers:
+            size = tokens
+            if spec.window and mixed:
+                # What running requests can hold, and as much again for the prefix cache.
+                each = spec.window + RUN + 2 * limits.page_size
+                size = min(size, 2 * (limits.rows * each + limits.depth * limits.step_tokens))
+            pools.append(PoolSpec(-(-size // limits.page_size), spec.window))
+        return tuple(pools)
+
+    def bytes(self, tokens: int) -> int:
+        return sum(
+            (pool.pages + 1) * self.limits.page_size * slot_bytes(spec) * layers
+            for (spec, layers), pool in zip(self.layers.items(), self.pools(tokens), strict=True)
+        )
+
+    def tokens_within(self, budget: int) -> int:
+        """The most tokens that fit, up to twice what running requests could ever hold."""
+        most = 2 * self.limits.rows * self.limits.max_length
+        return bisect.bisect_right(range(1, most + 1), budget, key=self.bytes)
+
+    def plan(self, budget: int, tokens: int, length_is_fixed: bool) -> Capacity:
+        """Pools for `tokens`, and the longest context that any one request can then be promised."""
+        if self.bytes(max(tokens, MIN_CONTEXT)) > budget:
+            fitting = self.tokens_within(budget)
+            raise ConfigError(
+                f"A KV cache of {max(tokens, MIN_CONTEXT):,} tokens does not fit: the weights and "
+                f"a step's activations leave {max(budget, 0) / 2**30:,.2f} GiB, for {fitting:,}.",
+                fix="Raise --gpu-memory-utilization, or lower --kv-cache-tokens, "
+                "--max-num-batched-tokens or --max-num-seqs.",
+            )
+        length = self.limits.max_length
+        if tokens < length and (length_is_fixed or tokens < 2):
+            raise ConfigError(
+                f"The KV cache holds {tokens:,} tokens, but one request may need {length:,}.",
+                fix=f"Set --max-model-len {tokens}, or give the cache more with "
+                "--gpu-memory-utilization or --kv-cache-tokens.",
+            )
+        return replace(self.limits, max_length=min(length, tokens), pools=self.pools(tokens))

@@ -1,0 +1,114 @@
+"""Brings a runner up: weights, a rehearsal, the memory plan, the cache and captured steps."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from fleetwing.core.cache import Capacity
+from fleetwing.core.config import Config
+from fleetwing.layers.experts import Experts
+from fleetwing.layers.linear import Linear
+from fleetwing.models.loader import load_model
+from fleetwing.models.model import Model
+from fleetwing.platforms import Platform
+from fleetwing.runner.memory import CachePlanner
+from fleetwing.runner.runner import Runner
+from fleetwing.runner.sampler import scratch_bytes
+
+log = logging.getLogger(__name__)
+GIB = 2**30
+DRIVER_BYTES = GIB // 2  # Captured steps and late-loaded library code, which no allocator sees.
+MIN_SHARED_CACHE_BYTES = GIB // 4
+
+
+def start_runner(config: Config, platform: Platform) -> tuple[Runner, Capacity, int]:
+    """The runner, its capacity, and the tokens that its cache holds."""
+    seconds: dict[str, float] = {}
+    free, total = platform.memory()
+    budget = min(free, int(total * config.cache.gpu_memory_utilization))
+
+    with _timed(seconds, "weights"), torch.inference_mode():
+        model = load_model(config.model, platform.device, budget)
+        _pack(model, platform)
+    runner = Runner(platform, model, _limits(config, platform, model))
+    planner = CachePlanner(Counter(model.cache_specs), runner.limits)
+
+    with _timed(seconds, "kernels"):
+        runner.allocate_cache(planner.pools(0))
+        if model.cache_specs and runner.buckets.shapes():
+            platform.warm_up(lambda: runner.rehearse(runner.buckets.representatives()))
+        working = _working_bytes(runner, free)
+
+    room = budget - model.weight_bytes - working
+    tokens = config.cache.kv_cache_tokens or _default_tokens(planner, runner, room)
+    capacity = planner.plan(room, tokens, length_is_fixed=config.model.max_model_len is not None)
+    with _timed(seconds, "cache"):
+        runner.allocate_cache(capacity.pools)
+    if model.capturable and not config.device.enforce_eager:
+        with _timed(seconds, "capture"):
+            runner.capture()
+
+    log.info(
+        f"Memory on {platform.describe()}: weights {model.weight_bytes / GIB:.2f} GiB, "
+        f"working {working / GIB:.2f} GiB, KV cache {planner.bytes(tokens) / GIB:.2f} GiB "
+        f"({tokens:,} tokens), of {total / GIB:.1f} GiB"
+    )
+    if capacity.max_length < model.max_length:
+        log.warning(
+            f"The model's context is {model.max_length:,} tokens, but only "
+            f"{capacity.max_length:,} fit in the KV cache: that is the longest request served."
+        )
+    log.info("Start-up: " + ", ".join(f"{stage} {s:.1f} s" for stage, s in seconds.items()))
+    return runner, capacity, tokens
+
+
+def _limits(config: Config, platform: Platform, model: Model) -> Capacity:
+    tuning = platform.tuning
+    return Capacity(
+        rows=config.scheduler.max_num_seqs or tuning.max_num_seqs,
+        step_tokens=config.scheduler.max_num_batched_tokens or tuning.step_tokens,
+        max_length=model.max_length,
+        page_size=max(config.cache.block_size, tuning.page_size),
+        pools=(),
+        depth=tuning.depth,
+    )
+
+
+def _pack(model: Model, platform: Platform) -> None:
+    for module in model.modules():
+        if isinstance(module, Linear):
+            module.weight = platform.pack(module.weight)
+        elif isinstance(module, Experts):
+            module.gate_up, module.down = platform.pack(module.gate_up), platform.pack(module.down)
+
+
+def _working_bytes(runner: Runner, free_at_start: int) -> int:
+    """Memory for everything but weights and KV. Where it is the device's own, it is measured."""
+    platform, model, limits = runner.platform, runner.model, runner.limits
+    scratch = scratch_bytes(model.vocab_size, limits.max_length, limits.rows)
+    if not platform.tuning.own_memory or not model.cache_specs:
+        return scratch
+    runner.rehearse_largest()
+    held = max(free_at_start - platform.memory()[0] - model.weight_bytes, 0)
+    # Captured steps keep activations of their own, in proportion to the largest one's tokens.
+    captured = max((shape.tokens for shape in runner.buckets.shapes()), default=0)
+    return held + held * captured // limits.step_tokens + scratch + DRIVER_BYTES
+
+
+def _default_tokens(planner: CachePlanner, runner: Runner, room: int) -> int:
+    if not runner.platform.tuning.own_memory:
+        # The host has other uses for its memory: take one whole context, or what the weights took.
+        whole_context = planner.bytes(runner.limits.max_length)
+        room = min(room, max(whole_context, runner.model.weight_bytes, MIN_SHARED_CACHE_BYTES))
+    return planner.tokens_within(room)
+
+
+@contextmanager
+def _timed(seconds: dict[str, float], stage: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds[stage] = time.perf_counter() - start
