@@ -1,0 +1,18 @@
+"""Shows Fleetwing's log, unless the program that embeds it has made its own arrangements."""
+
+import logging
+
+logger = logging.getLogger("fleetwing")
+
+
+def show_logs(level: int | str | None = None) -> None:
+    if level is not None:
+        logger.setLevel(level)
+    if logger.hasHandlers():
+        return
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))
+    logger.addHandler(handler)
+    logger.propagate = False
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)

@@ -1,0 +1,166 @@
+"""A conversation in OpenAI's shape, checked and brought into the form that templates expect."""
+
+import json
+import re
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fleetwing.core.errors import RequestError
+
+Message = dict[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """What a caller sends, unchecked."""
+
+    messages: Any
+    tools: Any = None
+    tool_choice: Any = None  # none, auto, required, or {"type": "function", "function": {"name"}}
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    schema: dict[str, Any]
+    strict: bool
+    declaration: dict[str, Any]  # As the template shows it to the model.
+
+
+def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
+    """Messages whose content is a list of text and image parts, and each image's source."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages must be a list of at least one message.", field="messages")
+    images: list[Any] = []
+    names: dict[str, str] = {}  # Of the tool that each call id went to.
+    result = []
+    for index, given in enumerate(messages):
+        where = f"messages[{index}]"
+        if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
+            raise _invalid(f"{where}.role", f"one of {', '.join(_ROLES)}")
+        role, content = given["role"], given.get("content")
+        if content is None and role not in ("assistant", "tool"):
+            raise _invalid(f"{where}.content", "a string or a list of parts")
+        for key in ("audio", "function_call"):
+            if given.get(key) is not None:
+                raise RequestError(f"{where}.{key} is not supported.", field=f"{where}.{key}")
+        message: Message = {"role": role, "content": _parts(content, f"{where}.content", images)}
+        for key in ("name", "tool_call_id", "reasoning", "reasoning_content"):
+            if not isinstance(given.get(key), str | None):
+                raise _invalid(f"{where}.{key}", "a string")
+            if given.get(key):
+                message[key] = given[key]
+        if thought := message.get("reasoning") or message.get("reasoning_content"):
+            message["reasoning"] = message["reasoning_content"] = thought
+        if given.get("tool_calls"):
+            message["tool_calls"] = _calls(given["tool_calls"], f"{where}.tool_calls")
+            names |= {call["id"]: call["function"]["name"] for call in message["tool_calls"]}
+        if role == "tool" and message.get("tool_call_id") in names:
+            message.setdefault("name", names[message["tool_call_id"]])
+        result.append(message)
+    return result, images
+
+
+def _parts(content: Any, where: str, images: list[Any]) -> list[dict[str, str]]:
+    if content is None or isinstance(content, str):
+        return [{"type": "text", "text": content or ""}]
+    if not isinstance(content, list | tuple):
+        raise _invalid(where, "a string or a list of parts")
+    parts = []
+    for index, part in enumerate(content):
+        part = {"type": "text", "text": part} if isinstance(part, str) else part
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind in ("text", "refusal") and isinstance(part.get(kind), str):
+            parts.append({"type": "text", "text": part[kind]})
+        elif kind in ("image_url", "image_pil", "image") and part.get(kind) is not None:
+            source = part[kind]
+            images.append(source.get("url") if isinstance(source, Mapping) else source)
+            parts.append({"type": "image"})
+        else:
+            raise _invalid(f"{where}[{index}]", "a text part or an image_url part")
+    return parts or [{"type": "text", "text": ""}]
+
+
+def _calls(calls: Any, where: str) -> list[Message]:
+    if not isinstance(calls, list | tuple):
+        raise _invalid(where, "a list")
+    result = []
+    for index, call in enumerate(calls):
+        function = call.get("function") if isinstance(call, Mapping) else None
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise _invalid(f"{where}[{index}].function", "an object with a name")
+        arguments = function.get("arguments") or {}
+        if isinstance(arguments, str):
+            try:
+                arguments = json.loads(arguments)
+            except (ValueError, RecursionError):
+                arguments = None
+        if not isinstance(arguments, dict):
+            raise _invalid(f"{where}[{index}].function.arguments", "a JSON object")
+        function = {"name": function["name"], "arguments": arguments}
+        result.append({"id": str(call.get("id") or ""), "type": "function", "function": function})
+    return result
+
+
+def read_tools(tools: Any) -> list[Tool]:
+    if not isinstance(tools, list | tuple | None):
+        raise _invalid("tools", "a list")
+    result: dict[str, Tool] = {}
+    for index, tool in enumerate(tools or ()):
+        where = f"tools[{index}]"
+        if not isinstance(tool, Mapping) or tool.get("type", "function") != "function":
+            raise _invalid(f"{where}.type", '"function"')
+        function = tool.get("function")
+        name = function.get("name") if isinstance(function, Mapping) else None
+        if function is None or not isinstance(name, str) or not _TOOL_NAME.fullmatch(name):
+            raise _invalid(f"{where}.function.name", "1 to 128 letters, digits or any of _-.:/")
+        if name in result:
+            raise RequestError(f"Two tools are named {name}.", field=f"{where}.function.name")
+        schema = function.get("parameters")
+        schema = _NO_ARGUMENTS if schema is None else schema
+        if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+            raise _invalid(f"{where}.function.parameters", "the JSON schema of an object")
+        if not isinstance(schema.get("properties", {}), dict):
+            raise _invalid(f"{where}.function.parameters.properties", "an object")
+        shown = {k: v for k, v in function.items() if v is not None and k != "strict"}
+        shown.setdefault("description", "")  # Several templates fail without these two.
+        shown.setdefault("parameters", {"type": "object", "properties": {}})
+        result[name] = Tool(
+            name,
+            schema if "type" in schema else schema | {"type": "object"},
+            function.get("strict") is True,
+            {"type": "function", "function": shown},
+        )
+    return list(result.values())
+
+
+def read_tool_choice(choice: Any, tools: list[Tool]) -> tuple[str, list[Tool]]:
+    """The mode (none, auto, required or named) and the tools that may be called."""
+    if choice == "none" or (choice in (None, "auto") and not tools):
+        return "none", []
+    if not tools:
+        raise RequestError("tool_choice asks for a call, but there are no tools.", field="tools")
+    if choice in (None, "auto", "required"):
+        return choice or "auto", tools
+    function = choice.get("function") if isinstance(choice, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise _invalid("tool_choice", "none, auto, required or a named function")
+    named = [tool for tool in tools if tool.name == function.get("name")]
+    if not named:
+        name = reprlib.repr(function.get("name"))
+        raise RequestError(f"tool_choice names {name}, which is not in tools.", field="tool_choice")
+    return "named", named
+
+
+def _invalid(where: str, wanted: str) -> RequestError:
+    return RequestError(f"{where} must be {wanted}.", field=where)
