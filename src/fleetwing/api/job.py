@@ -64,6 +64,17 @@ class Choice:
     def has_news(self) -> bool:
         return not self.closed and (len(self.tokens) > self._read or self.finish_reason is not None)
 
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many of the tokens came before the reasoning ended."""
+        if self._parser is None or self._detokenizer is None:
+            return 0
+        return self._detokenizer.tokens_within(self.tokens, self._parser.reasoning_bytes)
+
+    def hides(self, token: int) -> bool:
+        """Whether the token leaves no trace in the text."""
+        return self._detokenizer is None or token in self._detokenizer.hidden
+
     def reached_stop_string(self) -> bool:
         """Decode the new tokens one by one, and drop any that follow a stop string."""
         assert self._detokenizer is not None
@@ -134,3 +145,7 @@ class Job:
         self.streamed = True
         for choice in self.choices:
             choice.eager = True
+
+    def release(self) -> None:
+        """Undo the cycles, so that a long prompt is freed now and not by a later collection."""
+        self.choices, self.wake = [], lambda: None

@@ -1,1 +1,47 @@
-"""The command line."""
+"""The command line. Each command imports what it needs only when it runs, so --help is quick."""
+
+import sys
+
+import typer
+
+from fleetwing.cli.serve import serve
+from fleetwing.core.errors import FleetwingError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda name: name.replace("_", "-"),
+        "max_content_width": 100,
+    },
+)
+for command in (serve,):
+    app.command(no_args_is_help=True)(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        import fleetwing
+
+        print(fleetwing.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _fleetwing(
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, is_eager=True, help="Print the version."
+    ),
+) -> None:
+    """An LLM inference and serving engine."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="fleetwing")
+    except FleetwingError as error:
+        print(f"Error: {error.message}", *filter(None, [error.fix]), sep="\n", file=sys.stderr)
+        sys.exit(1)

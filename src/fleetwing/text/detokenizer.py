@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 class Detokenizer:
     """However the tokens are grouped, the returned pieces join up to the same whole characters."""
 
-    __slots__ = ("_held", "_hidden", "_keep_stop", "_partial", "_pieces", "_stops", "stop")
+    __slots__ = ("_held", "_keep_stop", "_partial", "_pieces", "_stops", "hidden", "stop")
 
     def __init__(
         self,
@@ -16,13 +16,13 @@ class Detokenizer:
         stops: Sequence[str] = (),
         keep_stop: bool = False,
     ) -> None:
-        self._pieces, self._hidden, self._stops, self._keep_stop = pieces, hidden, stops, keep_stop
+        self._pieces, self.hidden, self._stops, self._keep_stop = pieces, hidden, stops, keep_stop
         self._partial = b""  # The beginning of a character.
         self._held = ""  # The beginning of a stop string.
         self.stop: str | None = None  # The stop string, once one has been found.
 
     def push(self, tokens: Iterable[int], *, may_stop: bool = True) -> str:
-        pieces, hidden = self._pieces, self._hidden
+        pieces, hidden = self._pieces, self.hidden
         data = self._partial + b"".join([pieces[t] for t in tokens if t not in hidden])
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._partial = data[used:]
@@ -33,6 +33,14 @@ class Detokenizer:
         rest = "" if self.stop else self._held + self._partial.decode(errors="replace")
         self._held, self._partial = "", b""
         return rest
+
+    def tokens_within(self, tokens: Sequence[int], size: int) -> int:
+        """How many of `tokens` it takes to write the text's first `size` bytes."""
+        for count, token in enumerate(tokens):
+            if size <= 0:
+                return count
+            size -= 0 if token in self.hidden else len(self._pieces[token])
+        return len(tokens)
 
     def _watch(self, text: str, may_stop: bool) -> str:
         seen, window = len(self._held), self._held + text

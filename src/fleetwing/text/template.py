@@ -17,8 +17,15 @@ from fleetwing.text.tokenizer import Tokenizer
 _PROBE = "fleetwing_probe"
 # Arguments of Transformers' renderer, which a caller's variables must not stand in for.
 _RESERVED = frozenset(
-    "messages conversations tools chat_template add_generation_prompt continue_final_message "
-    "return_assistant_tokens_mask".split()
+    [
+        "messages",
+        "conversations",
+        "tools",
+        "chat_template",
+        "add_generation_prompt",
+        "continue_final_message",
+        "return_assistant_tokens_mask",
+    ]
 )
 
 

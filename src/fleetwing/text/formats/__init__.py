@@ -94,6 +94,11 @@ class ReplyParser:
         """Once the reply has ended: whether a call in it never became a whole one."""
         return self._out.cut_short or self._out.started > self._out.finished
 
+    @property
+    def reasoning_bytes(self) -> int:
+        """The size of the reply up to the end of its reasoning."""
+        return len(self._reader.text[: self._out.reasoning_end].encode())
+
     def feed(self, text: str, *, last: bool = False) -> list[Event]:
         self._reader.text += text
         self._reader.ended = last

@@ -35,6 +35,7 @@ class Thinking:
         marker = yield from reader.until((self.close, *openers), out.reasoning, trim=SPACE)
         if marker in openers:  # The model went straight on to a call.
             reader.at -= len(marker or "")
+        out.reasoning_end = reader.at
         yield from reader.skip_space()
 
     def grammar(self, lark: Lark, inside: bool, rest: str) -> str:

@@ -34,6 +34,8 @@ class Harmony(ToolFormat):
             else:
                 private = recipient or "<|channel|>analysis" in header
                 yield from reader.until(_ENDS, out.reasoning if private else out.text)
+                if private:
+                    out.reasoning_end = reader.at
 
     def grammar(
         self, lark: Lark, arguments: dict[str, str], *, parallel: bool, answer: str | None

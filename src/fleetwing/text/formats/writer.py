@@ -29,6 +29,7 @@ class Writer:
         self.started = 0
         self.finished = 0
         self.cut_short = False  # The reply ended inside a call that had no name yet.
+        self.reasoning_end = 0  # An offset into the reply.
         self._parallel, self._short_ids = parallel, short_ids
         self._arguments: list[str] | None = None
 

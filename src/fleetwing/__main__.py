@@ -1,0 +1,3 @@
+from fleetwing.cli import main
+
+main()

@@ -1,0 +1,89 @@
+"""Derives a command's flags from the declarations of the settings."""
+
+import inspect
+import json
+import re
+import types
+from collections.abc import Callable
+from dataclasses import MISSING, Field, fields
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+import typer
+
+from fleetwing.core.config.option import flag
+from fleetwing.core.errors import ConfigError
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_COUNT = re.compile(r"(\d+(?:\.\d+)?)([kKmM])")
+_SCALES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+_METAVARS = {int: "N", float: "X", dict: "JSON", tuple: "A,B"}
+
+
+def with_flags(sections: dict[str, type]) -> Callable[[Command], Command]:
+    """Give a command one flag for each setting. Its `**options` gets those that were used."""
+    settings = {
+        setting.name: (setting, title)
+        for title, section in sections.items()
+        for setting in fields(section)
+        if setting.default is not MISSING
+    }
+
+    def decorate(command: Any) -> Any:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+
+        def run(**given: Any) -> None:
+            plain = {p.name: given.pop(p.name) for p in own}
+            used = {name: value for name, value in given.items() if value not in (None, [])}
+            command(**plain, **{name: _parse(settings[name][0], v) for name, v in used.items()})
+
+        parameters = own + [_parameter(*entry) for entry in settings.values()]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {p.name: p.annotation for p in parameters}
+        run.__doc__, run.__name__ = command.__doc__, command.__name__
+        return run
+
+    return decorate
+
+
+def _kind(annotation: Any) -> type:
+    """The plain type under any bounds and `| None`."""
+    origin = get_origin(annotation)
+    if origin in (Annotated, Union, types.UnionType):
+        return _kind(get_args(annotation)[0])
+    return type(get_args(annotation)[0]) if origin is Literal else origin or annotation
+
+
+def _parameter(setting: Field[Any], title: str) -> inspect.Parameter:
+    kind, name = _kind(setting.type), flag(setting.name)
+    shown = setting.default not in (None, ()) and kind is not bool
+    default = f" Default: {setting.default}." if shown else ""
+    option = typer.Option(
+        None,
+        f"{name}/--no-{name[2:]}" if kind is bool and setting.default is not False else name,
+        *setting.metadata.get("aliases", ()),
+        help=setting.metadata["help"] + default,
+        metavar=None if kind is bool else _METAVARS.get(kind, "TEXT"),
+        show_default=False,
+        rich_help_panel=title.capitalize(),
+    )
+    annotation: Any = {bool: bool | None, tuple: list[str] | None}.get(kind, str | None)
+    return inspect.Parameter(
+        setting.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=annotation
+    )
+
+
+def _parse(setting: Field[Any], value: Any) -> Any:
+    kind = _kind(setting.type)
+    try:
+        if kind is int and (count := _COUNT.fullmatch(value)):
+            return round(float(count[1]) * _SCALES[count[2]])
+        if kind in (int, float):
+            return kind(value)
+        if kind is tuple:
+            lists = (json.loads(v) if v.startswith('["') else v.split(",") for v in value)
+            return tuple(str(item).strip() for items in lists for item in items if item)
+        return json.loads(value) if kind is dict else value
+    except ValueError:
+        wanted = {int: "a whole number", float: "a number"}.get(kind, "valid JSON")
+        raise ConfigError(f"{flag(setting.name)} must be {wanted}; got {value!r}.") from None

@@ -1,0 +1,41 @@
+"""Starts the engine's process first, and gets this one ready while the model loads."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from fleetwing.core.config import Config
+from fleetwing.core.hub import fetch
+from fleetwing.server.config import ServerConfig
+
+if TYPE_CHECKING:
+    from fleetwing.server.service import Service
+
+
+@contextmanager
+def launch(config: Config, settings: ServerConfig) -> Iterator["Service"]:
+    from fleetwing.engine.process import EngineProcess
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    process = EngineProcess(config)
+    try:
+        _do_without_torch(config)
+        import fleetwing.server.app  # noqa: F401  (Slow, so not left until the engine is ready.)
+        from fleetwing.api.async_llm import connect
+        from fleetwing.server.service import Service
+
+        yield Service(config, settings, *connect(config, process, settings.watchdog_timeout))
+    finally:
+        process.close()
+
+
+def _do_without_torch(config: Config) -> None:
+    """Transformers imports torch if it can find it: 3 s and 300 MB that a tokenizer never uses."""
+    folder = fetch(config.model.model, config.model.revision)
+    if config.model.trust_remote_code or any(folder.glob("*processor_config.json")):
+        return
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It would report the lack.

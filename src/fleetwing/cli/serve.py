@@ -1,0 +1,33 @@
+"""fleetwing serve"""
+
+import os
+from typing import Any
+
+import typer
+
+from fleetwing.cli.flags import with_flags
+from fleetwing.core.config import Config
+from fleetwing.core.config.option import take_section
+from fleetwing.core.logs import show_logs
+from fleetwing.server.config import API_KEY_VARIABLES, ServerConfig
+
+MODEL = typer.Argument(help="A Hugging Face hub id or a folder.", metavar="MODEL")
+
+
+@with_flags({"server": ServerConfig, **Config.sections()})
+def serve(model: str = MODEL, **options: Any) -> None:
+    """Serve a model over HTTP, with OpenAI's and Anthropic's APIs and a chat page."""
+    from fleetwing.cli.launch import launch
+    from fleetwing.server.listener import claim
+
+    if key := next(filter(None, map(os.environ.get, API_KEY_VARIABLES)), None):
+        options.setdefault("api_key", key)
+    if "api_key" in options:
+        options["api_key"] = options["api_key"].strip()  # Secret files end in a line break.
+    settings = take_section(ServerConfig, options)
+    config = Config.from_options(model, **options)
+    show_logs(settings.log_level.upper())
+    with claim(settings) as listener, launch(config, settings) as service:
+        from fleetwing.server.run import run
+
+        run(service, listener)

@@ -1,0 +1,73 @@
+"""Prometheus metrics, under vLLM's names. They are read off the engine's tallies when scraped."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+import psutil
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from fleetwing.server.service import Service
+
+_HISTOGRAMS = {
+    "first_token": ("time_to_first_token_seconds", "From arrival to the first token."),
+    "token_gap": ("inter_token_latency_seconds", "Between one token and the next."),
+    "per_token": ("request_time_per_output_token_seconds", "A request's mean time for a token."),
+    "queue_time": ("request_queue_time_seconds", "From arrival to the first step."),
+    "total_time": ("e2e_request_latency_seconds", "From arrival to the last token."),
+    "prompt_size": ("request_prompt_tokens", "A request's prompt tokens."),
+    "output_size": ("request_generation_tokens", "A request's generated tokens."),
+}
+
+
+class Metrics(Collector):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def collect(self) -> Iterator[Metric]:
+        client, label = self._service.client, [self._service.model]
+        stats, tally = client.stats, client.router.tally
+        # Requests on their way to the engine are waiting too.
+        waiting = max(stats.waiting, len(client.router.open) - stats.running)
+        used = stats.slots_in_use / max(1, stats.slots_total)
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "num_requests_running", "Sequences in the batch.", stats.running),
+            (gauge, "num_requests_waiting", "Sequences in the queue.", waiting),
+            (gauge, "kv_cache_usage_perc", "The cache's share that requests hold, 0 to 1.", used),
+            (gauge, "resident_memory_bytes", "Of all the server's processes.", _resident_bytes()),
+            (counter, "prompt_tokens", "Prompt tokens read.", tally.prompt_tokens),
+            (counter, "generation_tokens", "Tokens generated.", tally.generation_tokens),
+            (counter, "prefix_cache_queries", "Tokens looked up.", stats.prefix_queried_tokens),
+            (counter, "prefix_cache_hits", "Tokens found in the cache.", stats.prefix_hit_tokens),
+            (counter, "num_preemptions", "Sequences sent back to the queue.", stats.preemptions),
+        ):
+            family = kind(f"fleetwing:{name}", meaning, labels=["model_name"])
+            family.add_metric(label, value)
+            yield family
+        ended = CounterMetricFamily(
+            "fleetwing:request_success",
+            "Sequences ended.",
+            labels=["model_name", "finished_reason"],
+        )
+        for reason, count in tally.finished.items():
+            ended.add_metric([*label, reason], count)
+        yield ended
+        for source, (name, meaning) in _HISTOGRAMS.items():
+            values = getattr(tally, source)
+            bounds = [str(float(f"{bound:g}")) for bound in values.bounds] + ["+Inf"]
+            histogram = HistogramMetricFamily(f"fleetwing:{name}", meaning, labels=["model_name"])
+            buckets = list(zip(bounds, accumulate(values.counts), strict=True))
+            histogram.add_metric(label, buckets, values.total)
+            yield histogram
+
+
+def _resident_bytes() -> int:
+    total, me = 0, psutil.Process()
+    for process in (me, *me.children(recursive=True)):
+        try:
+            total += process.memory_info().rss
+        except psutil.Error:
+            continue
+    return total

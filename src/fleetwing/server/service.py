@@ -1,0 +1,70 @@
+"""What every route shares: the model, its limits, and the threads that do slow work."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from fleetwing.api.client import EngineClient, Ticket
+from fleetwing.api.intake import Intake
+from fleetwing.api.job import Job
+from fleetwing.core.config import Config
+from fleetwing.core.params import SamplingParams
+from fleetwing.server import limits
+from fleetwing.server.config import ServerConfig
+from fleetwing.server.errors import HttpError
+from fleetwing.text.conversation import Conversation
+
+T = TypeVar("T")
+
+
+class Service:
+    def __init__(
+        self, config: Config, settings: ServerConfig, client: EngineClient, intake: Intake
+    ) -> None:
+        self.settings, self.client, self.intake = settings, client, intake
+        self.model = config.text.served_model_name or config.model.model
+        self.created = int(time.time())
+        self.draining = False
+        self.capacity = client.info.max_num_seqs + settings.max_queued_requests
+        # Huge bodies and downloads queue among themselves, so they delay nobody else.
+        self._threads = ThreadPoolExecutor(4, thread_name_prefix="prepare")
+        self._slow_threads = ThreadPoolExecutor(4, thread_name_prefix="prepare-slow")
+        self._backlog = 0  # Bytes of bodies that wait for a thread.
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.model:
+            raise HttpError(
+                404,
+                f"The model {name[:200]!r} does not exist here; this server has {self.model!r}.",
+                "model",
+                "model_not_found",
+            )
+
+    def chat(self, chat: Conversation, params: SamplingParams, salt: str = "") -> Job:
+        limits.check_params(params, self.settings.max_logprobs)
+        return self.intake.chat(chat, params, salt=salt)
+
+    def check_room(self, sequences: int = 1) -> None:
+        if self.draining:
+            raise HttpError(503, "The server is shutting down.")
+        held = len(self.client.router.open)
+        if held and held + sequences > self.capacity:
+            raise HttpError(429, f"The queue is full, with {held:,} sequences. Try again shortly.")
+
+    def submit(self, job: Job) -> Ticket:
+        self.check_room(len(job.choices))
+        return self.client.submit(job)
+
+    async def off_loop(self, work: Callable[[], T], size: int = 0, *, slow: bool = False) -> T:
+        """`size` is the bytes that `work` holds while it waits."""
+        most = limits.BODIES_IN_MEMORY * self.settings.max_body_bytes
+        if size > 2**20 and self._backlog + size > most:
+            raise HttpError(429, "Too many large requests are being read at once.")
+        threads = self._slow_threads if slow or size > 2**20 else self._threads
+        self._backlog += size
+        try:
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
+        finally:
+            self._backlog -= size
