@@ -15,16 +15,17 @@ class Experts(nn.Module):
     def __init__(self, weights: Weights, name: str, hidden: int, spec: ExpertsSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.router = Linear(weights, hidden, {f"{name}.gate": spec.count})
-        self.gate_up = weights.empty(spec.count, 2 * spec.width, hidden)
-        self.down = weights.empty(spec.count, hidden, spec.width)
-        gate, up = self.gate_up.chunk(2, dim=1)
-        for projection, stack in zip(spec.projections, (gate, up, self.down), strict=True):
-            for expert, tensor in enumerate(stack.unbind()):
-                weights.fill_from(f"{name}.experts.{expert}.{projection}.weight", tensor)
+        self.router = Linear(weights, hidden, {f"{name}.gate": spec.count}, precision="exact")
+        self.gate_up = weights.matrix(spec.count, 2 * spec.width, hidden)
+        self.down = weights.matrix(spec.count, hidden, spec.width)
+        stacks = self.gate_up[:, : spec.width], self.gate_up[:, spec.width :], self.down
+        for projection, stack in zip(spec.projections, stacks, strict=True):
+            for expert in range(spec.count):
+                weights.fill_from(f"{name}.experts.{expert}.{projection}.weight", stack[expert])
         if spec.shared:
             self.shared = Mlp(weights, f"{name}.shared_expert", hidden, spec.shared)
-            self.shared_gate = Linear(weights, hidden, {f"{name}.shared_expert_gate": 1})
+            gate = {f"{name}.shared_expert_gate": 1}
+            self.shared_gate = Linear(weights, hidden, gate, precision="exact")
 
     def forward(self, x: Tensor, norm: Norm, residual: Tensor) -> Tensor:
         spec = self.spec

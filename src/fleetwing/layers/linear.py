@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from fleetwing.layers.quant.at_load import Precision
 from fleetwing.layers.weights import Weights
 from fleetwing.ops.linear import linear
 from fleetwing.ops.norm import Norm
@@ -11,16 +12,23 @@ class Linear(nn.Module):
     """Checkpoint linears that read the same input, stacked. `parts` gives their outputs."""
 
     def __init__(
-        self, weights: Weights, inputs: int, parts: dict[str, int], bias: bool = False
+        self,
+        weights: Weights,
+        inputs: int,
+        parts: dict[str, int],
+        bias: bool = False,
+        precision: Precision = "any",
     ) -> None:
         super().__init__()
-        sizes = list(parts.values())
-        self.weight = weights.empty(sum(sizes), inputs)
-        self.bias = weights.empty(sum(sizes)) if bias else None
-        for kind, tensor in (("weight", self.weight), ("bias", self.bias)):
-            if tensor is not None:
-                for name, rows in zip(parts, tensor.split(sizes), strict=True):
-                    weights.fill_from(f"{name}.{kind}", rows)
+        outputs = sum(parts.values())
+        self.weight = weights.matrix(outputs, inputs, precision=precision)
+        self.bias = weights.empty(outputs) if bias else None
+        first = 0
+        for name, size in parts.items():
+            weights.fill_from(f"{name}.weight", self.weight[first : first + size])
+            if self.bias is not None:
+                weights.fill_from(f"{name}.bias", self.bias[first : first + size])
+            first += size
 
     def forward(
         self,

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fleetwing.core.cache import CacheSpec
 from fleetwing.ops.op import op
+from fleetwing.ops.quantized import Rows, dense
 
 QUERY_BLOCK = 256  # Bounds the reference's score matrix.
 
@@ -52,7 +53,7 @@ def plan_attention(layout: Layout, spec: CacheSpec) -> np.ndarray:
 
 
 @op
-def attend(q: Tensor, cache: Tensor, view: CacheView, scale: float, softcap: float = 0.0) -> Tensor:
+def attend(q: Tensor, cache: Rows, view: CacheView, scale: float, softcap: float = 0.0) -> Tensor:
     """[tokens, heads, head_dim] -> the same. `cache` is [slots, kv_heads, 2, head_dim].
 
     The cache already holds this step's keys and values. Slots that no token can see may hold NaN.
@@ -63,7 +64,7 @@ def attend(q: Tensor, cache: Tensor, view: CacheView, scale: float, softcap: flo
         for done in range(0, count, QUERY_BLOCK):
             first, end = start + done, start + min(done + QUERY_BLOCK, count)
             oldest = max(first - window + 1, 0) if window else 0
-            k, v = cache.index_select(0, view.table[row, oldest:end]).permute(2, 1, 0, 3)
+            k, v = dense(cache[view.table[row, oldest:end]]).permute(2, 1, 0, 3)
             ages = torch.arange(first, end)[:, None] - torch.arange(oldest, end)
             visible = ((ages >= 0) & (ages < (window or end))).to(q.device)
             tokens = slice(offset + done, offset + end - start)

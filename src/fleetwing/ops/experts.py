@@ -7,6 +7,7 @@ from torch import Tensor
 from fleetwing.ops.activation import gated
 from fleetwing.ops.norm import Norm, rms_norm
 from fleetwing.ops.op import op
+from fleetwing.ops.quantized import Rows, dense
 
 
 @op
@@ -23,8 +24,8 @@ def experts(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Rows,
+    down: Rows,
     activation: str,
     *,
     norm: Norm | None = None,
@@ -40,6 +41,7 @@ def experts(
         x = rms_norm(x, norm)
     for expert in ids.unique().tolist():
         tokens, choice = torch.where(ids == expert)
-        y = F.linear(gated(F.linear(x[tokens], gate_up[expert]), activation), down[expert])
+        inner = gated(F.linear(x[tokens], dense(gate_up[expert])), activation)
+        y = F.linear(inner, dense(down[expert]))
         total.index_add_(0, tokens, y * weights[tokens, choice, None].float())
     return (total if residual is None else total + residual).to(x.dtype)

@@ -6,12 +6,13 @@ from torch import Tensor
 from fleetwing.ops.activation import gated
 from fleetwing.ops.norm import Norm, rms_norm
 from fleetwing.ops.op import op
+from fleetwing.ops.quantized import Rows, dense
 
 
 @op
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Rows,
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
@@ -24,7 +25,7 @@ def linear(
     `gate` names an activation, and halves the outputs. The result may overwrite `residual`.
     If `out` is given, the result is written there, in its dtype.
     """
-    y = F.linear(x if norm is None else rms_norm(x, norm), weight, bias)
+    y = F.linear(x if norm is None else rms_norm(x, norm), dense(weight), bias)
     if gate is not None:
         y = gated(y, gate)
     if residual is not None:

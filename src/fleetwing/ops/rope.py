@@ -5,10 +5,11 @@ from torch import Tensor
 
 from fleetwing.ops.norm import Norm, rms_norm
 from fleetwing.ops.op import op
+from fleetwing.ops.quantized import Rows
 
 
 @op
-def store_kv(k: Tensor, v: Tensor, cache: Tensor, slots: Tensor) -> None:
+def store_kv(k: Tensor, v: Tensor, cache: Rows, slots: Tensor) -> None:
     """Write keys and values, each [tokens, kv_heads, head_dim], to their slots."""
     cache[slots] = torch.stack([k, v], dim=2)
 
@@ -16,7 +17,7 @@ def store_kv(k: Tensor, v: Tensor, cache: Tensor, slots: Tensor) -> None:
 @op
 def rope_and_store(
     qkv: Tensor,
-    cache: Tensor,
+    cache: Rows,
     slots: Tensor,
     positions: Tensor,
     rope: Tensor | None,

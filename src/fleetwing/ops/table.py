@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from fleetwing.ops.op import op
+from fleetwing.ops.quantized import Rows, dense
 
 
 @op
@@ -25,6 +26,6 @@ def take_rows(x: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 @op
-def embed(ids: Tensor, weight: Tensor) -> Tensor:
+def embed(ids: Tensor, weight: Rows) -> Tensor:
     """[tokens] -> [tokens, hidden]. Apart from `take_rows`, since a platform may pack `weight`."""
-    return weight[ids]
+    return dense(weight[ids])

@@ -1,0 +1,1 @@
+"""Which format each weight gets, and how it is filled."""

@@ -1,0 +1,37 @@
+"""Quantizing a full-precision checkpoint as it is read."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from fleetwing.ops.quantized import Quantized
+
+# "wide" is for the vocabulary, where errors reach the logits undamped. "exact" is for routers,
+# where a small error picks another expert.
+Precision = Literal["any", "wide", "exact"]
+
+INT4_GROUPS = (128, 64, 32)
+MIN_GROUPS = 16  # In a row. Narrow models suffer most from 4 bits, so they get smaller groups.
+BLOCK = 2**20  # Numbers that are quantized at once, which bounds the float32 copies.
+
+
+def choose_format(
+    method: str | None, precision: Precision, inputs: int
+) -> tuple[str, int | None] | None:
+    """A matrix's format and group size, or None to keep the model's dtype."""
+    if method is None or precision == "exact":
+        return None
+    if precision == "wide":
+        return "int8", None
+    if method != "int4":
+        return method, None
+    groups = [group for group in INT4_GROUPS if inputs % group == 0]
+    if not groups:
+        return "int8", None
+    return "int4", next((g for g in groups if inputs // g >= MIN_GROUPS), groups[-1])
+
+
+def quantize_into(matrix: Quantized, source: Tensor) -> None:
+    step = max(BLOCK // source.shape[1], 1)
+    for first in range(0, len(source), step):
+        matrix[first : first + step] = source[first : first + step]
