@@ -4,6 +4,10 @@ import sys
 
 import typer
 
+from fleetwing.cli.bench import bench
+from fleetwing.cli.chat import chat
+from fleetwing.cli.doctor import doctor
+from fleetwing.cli.run_batch import run_batch
 from fleetwing.cli.serve import serve
 from fleetwing.core.errors import FleetwingError
 
@@ -18,8 +22,10 @@ app = typer.Typer(
         "max_content_width": 100,
     },
 )
-for command in (serve,):
+for command in (serve, chat, run_batch):
     app.command(no_args_is_help=True)(command)
+app.command()(bench)
+app.command()(doctor)
 
 
 def _show_version(asked: bool) -> None:

@@ -15,16 +15,18 @@ from fleetwing.core.errors import ConfigError
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
+MODEL = typer.Argument(help="A Hugging Face hub id or a folder.", metavar="MODEL")
+
 _COUNT = re.compile(r"(\d+(?:\.\d+)?)([kKmM])")
 _SCALES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _METAVARS = {int: "N", float: "X", dict: "JSON", tuple: "A,B"}
 
 
-def with_flags(sections: dict[str, type]) -> Callable[[Command], Command]:
+def with_flags(*sections: type) -> Callable[[Command], Command]:
     """Give a command one flag for each setting. Its `**options` gets those that were used."""
     settings = {
-        setting.name: (setting, title)
-        for title, section in sections.items()
+        setting.name: setting
+        for section in sections
         for setting in fields(section)
         if setting.default is not MISSING
     }
@@ -35,9 +37,9 @@ def with_flags(sections: dict[str, type]) -> Callable[[Command], Command]:
         def run(**given: Any) -> None:
             plain = {p.name: given.pop(p.name) for p in own}
             used = {name: value for name, value in given.items() if value not in (None, [])}
-            command(**plain, **{name: _parse(settings[name][0], v) for name, v in used.items()})
+            command(**plain, **{name: _parse(settings[name], v) for name, v in used.items()})
 
-        parameters = own + [_parameter(*entry) for entry in settings.values()]
+        parameters = own + [_parameter(setting) for setting in settings.values()]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {p.name: p.annotation for p in parameters}
         run.__doc__, run.__name__ = command.__doc__, command.__name__
@@ -54,18 +56,16 @@ def _kind(annotation: Any) -> type:
     return type(get_args(annotation)[0]) if origin is Literal else origin or annotation
 
 
-def _parameter(setting: Field[Any], title: str) -> inspect.Parameter:
+def _parameter(setting: Field[Any]) -> inspect.Parameter:
     kind, name = _kind(setting.type), flag(setting.name)
     shown = setting.default not in (None, ()) and kind is not bool
     default = f" Default: {setting.default}." if shown else ""
     option = typer.Option(
         None,
         f"{name}/--no-{name[2:]}" if kind is bool and setting.default is not False else name,
-        *setting.metadata.get("aliases", ()),
         help=setting.metadata["help"] + default,
         metavar=None if kind is bool else _METAVARS.get(kind, "TEXT"),
         show_default=False,
-        rich_help_panel=title.capitalize(),
     )
     annotation: Any = {bool: bool | None, tuple: list[str] | None}.get(kind, str | None)
     return inspect.Parameter(

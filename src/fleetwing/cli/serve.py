@@ -3,18 +3,14 @@
 import os
 from typing import Any
 
-import typer
-
-from fleetwing.cli.flags import with_flags
+from fleetwing.cli.flags import MODEL, with_flags
 from fleetwing.core.config import Config
 from fleetwing.core.config.option import take_section
 from fleetwing.core.logs import show_logs
 from fleetwing.server.config import API_KEY_VARIABLES, ServerConfig
 
-MODEL = typer.Argument(help="A Hugging Face hub id or a folder.", metavar="MODEL")
 
-
-@with_flags({"server": ServerConfig, **Config.sections()})
+@with_flags(ServerConfig, *Config.sections().values())
 def serve(model: str = MODEL, **options: Any) -> None:
     """Serve a model over HTTP, with OpenAI's and Anthropic's APIs and a chat page."""
     from fleetwing.cli.launch import launch

@@ -52,7 +52,7 @@ class Receiver:
             raise HttpError(413, f"The body is larger than the limit, {self._max_bytes:,} bytes.")
 
 
-def decode(data: bytes, kind: type[T]) -> T:
+def decode(data: bytes, kind: type[T], subject: str = "The body") -> T:
     limits.check_structure(data)
     data = data.removeprefix(codecs.BOM_UTF8)
     try:
@@ -61,7 +61,7 @@ def decode(data: bytes, kind: type[T]) -> T:
         except msgspec.ValidationError:  # Perhaps only because of a null.
             return convert(msgspec.json.decode(data), kind)
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise HttpError(400, f"The body is not valid JSON in UTF-8: {error}") from None
+        raise HttpError(400, f"{subject} is not valid JSON in UTF-8: {error}") from None
 
 
 def convert(value: Any, kind: type[T], where: str = "") -> T:
@@ -77,4 +77,4 @@ def convert(value: Any, kind: type[T], where: str = "") -> T:
     field = ".".join(filter(None, (where, parent, name)))[:200] or None
     if text.startswith("Object contains unknown field"):
         raise HttpError(400, f"{field} is not supported.", field)
-    raise HttpError(400, f"{field or 'The body'} is invalid: {text.split(' - at ')[0]}.", field)
+    raise HttpError(400, f"{field or 'The request'} is invalid: {text.split(' - at ')[0]}.", field)

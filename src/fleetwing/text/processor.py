@@ -61,7 +61,7 @@ def _load_without_torchvision(folder: Path) -> Any:
     def check_part(self: Any, name: str, part: Any) -> None:
         """Both parts came from Transformers, and the video processor is left out."""
 
-    still = type(kind.__name__, (kind,), {"check_argument_for_proper_class": check_part})
+    still: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": check_part})
     values, _ = kind.get_processor_dict(folder)
     return still.from_args_and_dict([parts.get(name) for name in kind.get_attributes()], values)
 

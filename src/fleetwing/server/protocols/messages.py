@@ -139,7 +139,8 @@ def _tool(tool: dict[str, Any], where: str) -> dict[str, Any]:
 
 def _add_turn(messages: list[Message], turn: Turn, where: str) -> None:
     own: Message = {"role": turn.role, "content": [], "tool_calls": []}
-    for block in [turn.content] if isinstance(turn.content, str) else turn.content:
+    blocks: list[Any] = [turn.content] if isinstance(turn.content, str) else turn.content
+    for block in blocks:
         match block:
             case {"type": "tool_result"}:
                 parts = _parts(block.get("content") or "", where)
@@ -186,7 +187,12 @@ class Messages(BlockAnswer):
         self._head["model"] = service.model
 
     def opening(self) -> bytes:
-        blank = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        blank: Message = {
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
         return self.send([{"type": "message_start", "message": self._head | blank}])
 
     def opened(self, block: Block) -> Events:

@@ -80,9 +80,8 @@ class SampledBody(Body):
             schema = shape.json_schema.schema if shape.json_schema else None
             constraint = format_constraint(shape.type, schema, "response_format.json_schema.schema")
         shared = {name: getattr(self, name) for name in _SAME_NAME}
-        return SamplingParams(
-            **shared | {"stop": self.stop or None, "structured_outputs": constraint} | own
-        )
+        shared.update(own, stop=self.stop or None, structured_outputs=constraint)
+        return SamplingParams(**shared)
 
 
 _SAME_NAME = [f for f in SampledBody.__struct_fields__ if f in SamplingParams.__dataclass_fields__]

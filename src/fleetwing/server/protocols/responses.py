@@ -233,7 +233,7 @@ class Responses(BlockAnswer):
         part = {"type": "output_text", "text": block.text, "annotations": []}
         return {"type": "message", **item, "role": "assistant", "content": [part]}
 
-    def _event(self, name: str, block: Block, **fields: Any) -> dict[str, Any]:
+    def _event(self, name: str, block: Block, /, **fields: Any) -> dict[str, Any]:
         if "item" not in fields:
             fields["item_id"] = self._item_id(block)
             fields |= {} if block.call else {"content_index": 0}

@@ -1,0 +1,98 @@
+"""fleetwing doctor"""
+
+import os
+import platform
+import shutil
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import typer
+
+from fleetwing.core.errors import FleetwingError
+
+_LIBRARIES = ("fleetwing", "torch", "triton", "transformers", "tokenizers", "numba", "llguidance")
+_GIB = 2**30
+_WEIGHT_SHARE = 0.75  # Of free memory. The rest goes to the KV cache and to working space.
+
+
+def doctor() -> None:
+    """Show versions, devices, what would fit, and what is missing."""
+    print("Versions")
+    _row("Python", f"{platform.python_version()} on {platform.platform(terse=True)}")
+    faults, notes = [], []
+    for name in _LIBRARIES:
+        try:
+            _row(name, metadata.version(name))
+        except metadata.PackageNotFoundError:
+            _row(name, "not installed")
+            if name != "fleetwing" and (name != "triton" or sys.platform == "linux"):
+                faults.append(f"{name} is missing. Run: pip install {name}")
+    print("Devices")
+    usable = {name: _show_device(name) for name in ("cuda", "cpu")}
+    if not usable["cpu"]:
+        faults.append("The engine cannot run here. Install Fleetwing again, in a new environment.")
+    if not usable["cuda"] and shutil.which("nvidia-smi"):
+        notes.append(_why_no_gpu())
+    if usable["cuda"] and not (
+        os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    ):
+        faults.append("Triton needs a C compiler. Install gcc and Python's headers.")
+    print("Models")
+    notes += _show_hub()
+    print("Missing" if faults or notes else "Nothing is missing.")
+    for line in faults + notes:
+        print(f"  {line}")
+    raise typer.Exit(1 if faults else 0)
+
+
+def _row(name: str, text: str) -> None:
+    print(f"  {name:14}{text}")
+
+
+def _show_device(name: str) -> bool:
+    try:
+        from fleetwing.platforms import load_platform
+
+        device = load_platform(name)
+        free, total = device.memory()
+    except (FleetwingError, ImportError, OSError, RuntimeError) as error:
+        _row(name, f"not usable: {getattr(error, 'message', error)}")
+        return False
+    _row(name, f"{device.describe()}; {free / _GIB:.1f} of {total / _GIB:.1f} GiB free")
+    billions = _WEIGHT_SHARE * free / 1e9
+    _row(
+        "", f"fits about {billions / 2:.1f}B parameters in 16 bits, {billions / 4:.1f}B in float32"
+    )
+    return True
+
+
+def _why_no_gpu() -> str:
+    try:
+        import torch
+    except (ImportError, OSError):
+        return "NVIDIA's driver is installed, but torch cannot be imported."
+    if torch.version.cuda is None:
+        return (
+            "NVIDIA's driver is installed, but this torch is a CPU build. "
+            "Install a CUDA build, as pytorch.org/get-started describes."
+        )
+    return (
+        f"torch was built for CUDA {torch.version.cuda} but finds no GPU. Check that nvidia-smi "
+        "lists one, that the driver supports that version, and CUDA_VISIBLE_DEVICES."
+    )
+
+
+def _show_hub() -> list[str]:
+    from huggingface_hub import constants, get_token
+
+    cache = Path(constants.HF_HUB_CACHE).absolute()
+    existing = next(folder for folder in (cache, *cache.parents) if folder.exists())
+    free = shutil.disk_usage(existing).free / _GIB
+    count = len(list(cache.glob("models--*")))
+    _row("cache", f"{cache}: {count} models, {free:.0f} GiB free")
+    login = "logged in" if get_token() else "not logged in; gated models need `hf auth login`"
+    _row("hub", "offline, by HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else login)
+    if not os.access(existing, os.W_OK) or free < 2:
+        return ["Models cannot be downloaded to the cache. Point HF_HOME at a disk with room."]
+    return []
