@@ -35,7 +35,7 @@ class Attention(nn.Module):
         dtype = str(weights.dtype).removeprefix("torch.")
         self.cache_spec = CacheSpec(spec.heads, spec.kv_heads, spec.head_dim, dtype, spec.window)
 
-    def forward(self, x: Tensor, norm: Norm, batch: Batch, layer: int) -> Tensor:
+    def forward(self, x: Tensor, norm: Norm | None, batch: Batch, layer: int) -> Tensor:
         cache, view = batch.caches[layer]
         qkv = self.qkv(x, norm=norm)
         q = rope_and_store(qkv, cache, view.slots, batch.positions, self.rope, *self.head_norms)

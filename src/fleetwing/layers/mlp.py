@@ -1,4 +1,4 @@
-"""The gated feed-forward block."""
+"""The feed-forward block."""
 
 from torch import Tensor, nn
 
@@ -6,15 +6,21 @@ from fleetwing.layers.linear import Linear
 from fleetwing.layers.spec import MlpSpec
 from fleetwing.layers.weights import Weights
 from fleetwing.ops.norm import Norm
+from fleetwing.ops.pointwise import activate
 
 
 class Mlp(nn.Module):
     def __init__(self, weights: Weights, name: str, hidden: int, spec: MlpSpec) -> None:
         super().__init__()
-        parts = {f"{name}.gate_proj": spec.width, f"{name}.up_proj": spec.width}
+        projections = ("gate_proj", "up_proj") if spec.gated else ("up_proj",)
+        parts = {f"{name}.{projection}": spec.width for projection in projections}
         self.gate_up = Linear(weights, hidden, parts, spec.bias)
         self.down = Linear(weights, spec.width, {f"{name}.down_proj": hidden}, spec.bias)
-        self.activation = spec.activation
+        self.activation, self.gated = spec.activation, spec.gated
 
-    def forward(self, x: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
-        return self.down(self.gate_up(x, norm=norm, gate=self.activation), residual=residual)
+    def forward(self, x: Tensor, norm: Norm | None, residual: Tensor | None) -> Tensor:
+        if self.gated:
+            inner = self.gate_up(x, norm=norm, gate=self.activation)
+        else:
+            inner = activate(self.gate_up(x, norm=norm), self.activation)
+        return self.down(inner, residual=residual)

@@ -48,11 +48,20 @@ def _yarn_gain(options: dict[str, Any]) -> float:
     return 1 + growth
 
 
+def _longrope(frequencies: Tensor, spec: RopeSpec) -> tuple[Tensor, float]:
+    """The short factors. The long ones take over past the original context, where ours ends."""
+    options = spec.scaling
+    trained, factor = options["original_max_position_embeddings"], max(options["factor"], 1)
+    gain = options.get("attention_factor") or math.sqrt(1 + math.log(factor, trained))
+    return frequencies / torch.tensor(options["short_factor"]), gain
+
+
 SCALINGS: dict[str, Callable[[Tensor, RopeSpec], tuple[Tensor, float]]] = {
     "default": lambda frequencies, spec: (frequencies, 1.0),
     # Dynamic scaling begins beyond max_position_embeddings, which is where the context ends.
     "dynamic": lambda frequencies, spec: (frequencies, 1.0),
     "linear": lambda frequencies, spec: (frequencies / spec.scaling["factor"], 1.0),
     "llama3": _llama3,
+    "longrope": _longrope,
     "yarn": _yarn,
 }

@@ -8,6 +8,8 @@ from typing import Any
 class NormSpec:
     eps: float
     offset: float = 0.0  # The scale is offset + weight.
+    centred: bool = False  # LayerNorm, with a bias, in place of RMSNorm.
+    sandwich: bool = False  # The outputs of attention and of the MLP are normalized too.
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class MlpSpec:
     width: int
     activation: str = "silu"
     bias: bool = False
+    gated: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,99 +1,169 @@
 """Reads a checkpoint into a model's weights, after checking that the two agree."""
 
+import pickle
 import re
-from collections.abc import Iterable
+import zipfile
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from fleetwing.core.config import ModelConfig
 from fleetwing.core.errors import ModelError
-from fleetwing.core.hub import read_json
+from fleetwing.core.hub import fetch, read_json
 from fleetwing.core.progress import progress
 from fleetwing.layers.weights import Target
 
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 DERIVED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")  # Saved by old releases.
-FLOATS = {"F16", "BF16", "F32", "F64"}
+FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
 READERS = 8
 
 
-def shard_names(folder: Path) -> list[str]:
-    if (folder / INDEX).exists() and not (folder / SINGLE).exists():
-        return sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
-    return [SINGLE]
+@dataclass(frozen=True)
+class Stored:
+    """A checkpoint's tensor, not yet read."""
+
+    shape: tuple[int, ...]
+    dtype: str  # torch's name for the usual floats; otherwise the file's own.
+    read: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        return cls(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), lambda: tensor)
+
+    def view(self, change: Callable[[Tensor], Tensor]) -> Self:
+        shape = change(torch.empty(self.shape, device="meta")).shape
+        return replace(self, shape=tuple(shape), read=lambda: change(self.read()))
+
+    def split(self, sizes: list[int]) -> list[Self]:
+        """Its rows, in parts. The last takes what is left, so that a wrong size shows."""
+        cuts = [sum(sizes[:i]) for i in range(1, len(sizes))]
+        return [self.view(partial(_part, cuts, i)) for i in range(len(sizes))]
 
 
-class Checkpoint:
-    """The tensors of a folder's safetensors shards, mapped and not yet read."""
-
-    def __init__(self, folder: Path) -> None:
-        self._files: dict[str, Any] = {}
-        for shard in shard_names(folder):
-            file = _open(folder / shard)
-            names = [name for name in file.keys() if not DERIVED.search(name)]  # noqa: SIM118
-            self._files |= dict.fromkeys(names, file)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
-
-    def read(self, name: str) -> Tensor:
-        return self._files[name].get_tensor(name)
-
-    def drop(self, name: str) -> None:
-        del self._files[name]
-
-    def load(self, targets: dict[str, Target]) -> None:
-        self._verify(targets)
-
-        @torch.inference_mode()
-        def copy(name: str) -> int:
-            tensor = self.read(name)
-            targets[name].put(tensor)
-            return tensor.numel()
-
-        total = sum(torch.Size(target.shape).numel() for target in targets.values())
-        with ThreadPoolExecutor(READERS) as pool, progress("Loading weights", total) as advance:
-            for count in pool.map(copy, self._files):
-                advance(count)
-
-    def _verify(self, targets: dict[str, Target]) -> None:
-        problems = []
-        if missing := targets.keys() - self._files.keys():
-            problems.append(f"missing: {_some(missing)}")
-        if unexpected := self._files.keys() - targets.keys():
-            problems.append(f"unexpected: {_some(unexpected)}")
-        wrong = []
-        for name in targets.keys() & self._files.keys():
-            header = self._files[name].get_slice(name)
-            if (shape := header.get_shape()) != (wanted := list(targets[name].shape)):
-                wrong.append(f"{name} is {shape} but should be {wanted}")
-            elif header.get_dtype() not in FLOATS:
-                wrong.append(f"{name} holds {header.get_dtype()} values")
-        if wrong:
-            problems.append(f"misshapen: {_some(wrong)}")
-        if problems:
-            raise ModelError(
-                f"The checkpoint's tensors do not match its config.json; {'; '.join(problems)}.",
-                fix="Fetch the model again, or correct the config with --hf-overrides.",
-            )
+Tensors = dict[str, Stored]
 
 
-def _open(path: Path) -> Any:
+def open_checkpoint(config: ModelConfig) -> Tensors:
+    """Map the model's files, fetching them if need be. Safetensors come before .bin files."""
+    names = [name for kind, name in FILES.items() if config.load_format in ("auto", kind)]
+    for name in names:
+        folder = fetch(config.model, config.revision, [name, f"{name}.index.json"])
+        index = folder / f"{name}.index.json"
+        if (folder / name).exists():
+            shards = [name]
+        elif index.exists():
+            shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+            fetch(config.model, config.revision, shards)
+        else:
+            continue
+        tensors = (item for shard in shards for item in _open(folder / shard).items())
+        return {name: stored for name, stored in tensors if not DERIVED.search(name)}
+    raise _no_file(" or ".join(names))
+
+
+def settle_tie(tensors: Tensors, kept: str, other: str) -> bool:
+    """Whether two tied tensors are one, which is then left under `kept` alone.
+
+    As in Transformers, either name will do, and two that differ untie.
+    """
+    if other in tensors:
+        if kept in tensors and not torch.equal(tensors[kept].read(), tensors[other].read()):
+            return False
+        tensors[kept] = tensors.pop(other)
+    return True
+
+
+def load(tensors: Tensors, targets: dict[str, Target], exact: Iterable[str] = ()) -> None:
+    """Fill every target. Those named in `exact` hold integers or flags, and not weights."""
+    _verify(tensors, targets, set(exact))
+
+    @torch.inference_mode()
+    def copy(name: str) -> int:
+        tensor = tensors[name].read()
+        targets[name].put(tensor)
+        return tensor.numel()
+
+    total = sum(torch.Size(stored.shape).numel() for stored in tensors.values())
+    with ThreadPoolExecutor(READERS) as pool, progress("Loading weights", total) as advance:
+        for count in pool.map(copy, tensors):
+            advance(count)
+
+
+def _verify(tensors: Tensors, targets: dict[str, Target], exact: set[str]) -> None:
+    problems = []
+    if missing := targets.keys() - tensors.keys():
+        problems.append(f"missing: {_some(missing)}")
+    if unexpected := tensors.keys() - targets.keys():
+        problems.append(f"unexpected: {_some(unexpected)}")
+    wrong = []
+    for name in targets.keys() & tensors.keys():
+        stored, target = tensors[name], targets[name]
+        if stored.shape != target.shape:
+            wrong.append(f"{name} is {list(stored.shape)} but should be {list(target.shape)}")
+        elif stored.dtype not in FLOATS.values() and name not in exact:
+            wrong.append(f"{name} holds {stored.dtype} values")
+    if wrong:
+        problems.append(f"misshapen: {_some(wrong)}")
+    if problems:
+        raise mismatch("; ".join(problems))
+
+
+def mismatch(problem: str) -> ModelError:
+    return ModelError(
+        f"The checkpoint's tensors do not match its config.json; {problem}.",
+        fix="Fetch the model again, or correct the config with --hf-overrides.",
+    )
+
+
+def _open(path: Path) -> Tensors:
     if not path.exists():
-        raise ModelError(
-            f"The checkpoint has no {path.name}.",
-            fix="Fetch the model again, or use --load-format dummy for random weights.",
-        )
+        raise _no_file(path.name)
     try:
-        return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
+        return _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
+    except pickle.UnpicklingError:
+        raise ModelError(
+            f"{path} is damaged, or holds Python objects, which could run code.",
+            fix="Fetch it again, or use a checkpoint in safetensors.",
+        ) from None
+    except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, ValueError) as error:
         raise ModelError(
             f"{path} is truncated or damaged ({error}).", fix="Delete it and fetch it again."
         ) from None
+
+
+def _open_safetensors(path: Path) -> Tensors:
+    file, tensors = safe_open(path, "pt"), {}
+    for name in file.keys():  # noqa: SIM118
+        header = file.get_slice(name)
+        dtype = FLOATS.get(header.get_dtype(), header.get_dtype())
+        tensors[name] = Stored(tuple(header.get_shape()), dtype, partial(file.get_tensor, name))
+    return tensors
+
+
+def _open_pickle(path: Path) -> Tensors:
+    state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    if not isinstance(state, dict) or not all(isinstance(t, Tensor) for t in state.values()):
+        raise ValueError("it is not a dictionary of tensors")
+    return {name: Stored.of(tensor) for name, tensor in state.items()}
+
+
+def _part(cuts: list[int], index: int, tensor: Tensor) -> Tensor:
+    return tensor.tensor_split(cuts)[index]
+
+
+def _no_file(name: str) -> ModelError:
+    return ModelError(
+        f"The checkpoint has no {name}.",
+        fix="Fetch the model again, or use --load-format dummy for random weights.",
+    )
 
 
 def _some(names: Iterable[str], shown: int = 3) -> str:

@@ -7,12 +7,14 @@ from fleetwing.layers.batch import Batch
 from fleetwing.layers.embedding import Vocabulary
 from fleetwing.layers.experts import Experts
 from fleetwing.layers.mlp import Mlp
-from fleetwing.layers.norm import make_norm
+from fleetwing.layers.norm import make_input_norm, make_norm, normed
 from fleetwing.layers.rope import rope_table
 from fleetwing.layers.spec import ExpertsSpec
 from fleetwing.layers.weights import Weights
 from fleetwing.models.model import Model
 from fleetwing.models.spec import DecoderSpec
+from fleetwing.ops.norm import rms_norm
+from fleetwing.ops.pointwise import add, cap_logits, scaled
 from fleetwing.ops.table import take_rows
 
 
@@ -23,9 +25,17 @@ class Block(nn.Module):
         super().__init__()
         name, hidden, layer = f"model.layers.{index}", spec.hidden_size, spec.layers[index]
         self.index = index
-        self.attention_norm = make_norm(weights, f"{name}.input_layernorm", hidden, spec.norm)
+        before_mlp = "pre_feedforward" if spec.norm.sandwich else "post_attention"
+        self.attention_norm, self.mlp_norm = (
+            make_input_norm(weights, f"{name}.{place}_layernorm", hidden, spec.norm)
+            for place in ("input", before_mlp)
+        )
+        self.output_norms = [
+            make_norm(weights, f"{name}.post_{place}_layernorm", hidden, spec.norm)
+            for place in ("attention", "feedforward")
+            if spec.norm.sandwich
+        ]
         self.attention = Attention(weights, f"{name}.self_attn", hidden, layer.attention, rope)
-        self.mlp_norm = make_norm(weights, f"{name}.post_attention_layernorm", hidden, spec.norm)
         self.mlp = (
             Experts(weights, f"{name}.{layer.mlp.block}", hidden, layer.mlp)
             if isinstance(layer.mlp, ExpertsSpec)
@@ -33,11 +43,15 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor, batch: Batch, keep: Tensor | None) -> Tensor:
-        attended = self.attention(x, self.attention_norm, batch, self.index)
+        attended = self.attention(*normed(x, self.attention_norm), batch, self.index)
         if keep is not None:
             x, attended = take_rows(x, keep), take_rows(attended, keep)
-        x = self.attention.out(attended, residual=x)
-        return self.mlp(x, self.mlp_norm, residual=x)
+        if not self.output_norms:
+            x = self.attention.out(attended, residual=x)
+            return self.mlp(*normed(x, self.mlp_norm), residual=x)
+        after_attention, after_mlp = self.output_norms
+        x = add(x, rms_norm(self.attention.out(attended), after_attention))
+        return add(x, rms_norm(self.mlp(*normed(x, self.mlp_norm), residual=None), after_mlp))
 
 
 class Decoder(Model):
@@ -48,20 +62,30 @@ class Decoder(Model):
         self.dtype = weights.dtype
         self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
         self.max_length = max_length
+        self.embedding_scale, self.logit_softcap = spec.embedding_scale, spec.logit_softcap
         head = None if spec.tied else "lm_head"
         self.vocabulary = Vocabulary(
             weights, spec.vocab_size, spec.hidden_size, "model.embed_tokens", head
+        )
+        self.positions = (
+            weights.tensor("model.embed_positions.weight", spec.max_length, spec.hidden_size)
+            if spec.learned_positions
+            else None
         )
         ropes = [layer.attention.rope for layer in spec.layers]
         tables = {r: rope_table(r, max_length, weights.device) if r else None for r in set(ropes)}
         blocks = [Block(weights, spec, i, tables[rope]) for i, rope in enumerate(ropes)]
         self.blocks = nn.ModuleList(blocks)
-        self.norm = make_norm(weights, "model.norm", spec.hidden_size, spec.norm)
+        self.norm = make_input_norm(weights, "model.norm", spec.hidden_size, spec.norm)
         self.cache_specs = [block.attention.cache_spec for block in blocks]
         self.weight_bytes = weights.nbytes
 
     def forward(self, batch: Batch) -> Tensor:
         x = self.vocabulary(batch.ids)
+        if self.embedding_scale != 1:
+            x = scaled(x, self.embedding_scale)
+        if self.positions is not None:
+            x = add(x, take_rows(self.positions, batch.positions))
         *blocks, last = self.blocks
         for block in blocks:
             x = block(x, batch, None)
@@ -69,4 +93,7 @@ class Decoder(Model):
         return last(x, batch, batch.keep)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
-        self.vocabulary.head(hidden, norm=self.norm, out=out)
+        hidden, norm = normed(hidden, self.norm)
+        self.vocabulary.head(hidden, norm=norm, out=out)
+        if self.logit_softcap:
+            cap_logits(out, 1.0, self.logit_softcap)

@@ -1,98 +1,102 @@
-"""Builds the model that a config names, and fills its weights."""
+"""Chooses the path that runs a model, builds it, and fills its weights."""
 
+import logging
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 import fleetwing.models.families  # noqa: F401  (Importing a family registers it.)
 from fleetwing.core.config import ModelConfig
-from fleetwing.core.errors import ConfigError, ModelError
+from fleetwing.core.errors import ModelError
 from fleetwing.core.hub import fetch, read_config
 from fleetwing.layers.weights import Weights
-from fleetwing.models.checkpoint import Checkpoint, shard_names
+from fleetwing.models.checkpoint import load, open_checkpoint, settle_tie
 from fleetwing.models.decoder import Decoder
 from fleetwing.models.dummy import fill_dummy
 from fleetwing.models.model import Model
-from fleetwing.models.spec import FAMILIES, DecoderSpec, HubConfig
+from fleetwing.models.settings import (
+    batched_length,
+    check_fit,
+    choose_dtype,
+    unsteady,
+    with_current_keys,
+)
+from fleetwing.models.spec import DecoderSpec, Family, HubConfig, find_family
 
-DTYPES = {
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "half": torch.float16,
-    "float32": torch.float32,
-    "float": torch.float32,
-}
+log = logging.getLogger(__name__)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def load_model(config: ModelConfig, device: torch.device, free_bytes: int) -> Model:
-    folder = fetch(config.model, config.revision)
-    hub_config = read_config(folder, config.hf_overrides)
-    spec = _describe(hub_config)
-    dtype = _choose_dtype(config, hub_config)
-    length = _choose_length(config, spec.max_length)
-
-    needed = Decoder(Weights(dtype, torch.device("meta")), spec, 1).weight_bytes
-    if needed > free_bytes:
-        raise ConfigError(
-            f"The weights need {needed / 2**30:,.1f} GiB, but {device} has "
-            f"{free_bytes / 2**30:,.1f} GiB to spare.",
-            fix="Choose a smaller model or --dtype, or raise --gpu-memory-utilization.",
-        )
-
-    weights = Weights(dtype, device)
-    if config.load_format == "dummy":
-        model = Decoder(weights, spec, length)
-        fill_dummy(weights, config.seed or 0)
-        return model
-    checkpoint = _open_checkpoint(config, folder)
-    if spec.tied and HEAD in checkpoint and EMBEDDING in checkpoint:
-        # As in Transformers, a saved head that differs from the embedding unties the two.
-        if torch.equal(checkpoint.read(HEAD), checkpoint.read(EMBEDDING)):
-            checkpoint.drop(HEAD)
-        else:
-            spec = replace(spec, tied=False)
-    model = Decoder(weights, spec, length)
-    checkpoint.load(weights.targets)
-    return model
-
-
-def _describe(hub_config: HubConfig) -> DecoderSpec:
+def load_model(
+    config: ModelConfig, device: torch.device, free_bytes: int, quantization: str | None = None
+) -> Model:
+    hub_config = read_config(fetch(config.model, config.revision), config.hf_overrides)
     model_type = hub_config.get("model_type")
-    if model_type not in FAMILIES:
-        raise ModelError(
-            f"Fleetwing cannot run models of type {model_type!r}.",
-            fix=f"It runs {', '.join(sorted(FAMILIES))}.",
-        )
+    if not isinstance(model_type, str):
+        raise ModelError("config.json names no model_type.", fix="Add it with --hf-overrides.")
     if scheme := hub_config.get("quantization_config"):
         raise ModelError(
             f"Fleetwing cannot read checkpoints quantized with {scheme.get('quant_method')!r}.",
             fix="Use the model's unquantized checkpoint.",
         )
+    weights = Weights(choose_dtype(config, hub_config), device, quantization)
+
+    why = "--model-impl asks for Transformers' code."
+    if config.model_impl != "transformers":
+        family = find_family(model_type)
+        try:
+            spec, length = _describe(config, hub_config, family)
+        except ModelError as error:
+            if config.model_impl == "native":
+                raise ModelError(error.message, fix=error.fix or "Use --model-impl auto.") from None
+            why = error.message
+        else:
+            log.info(f"Model path: native. Fleetwing has its own decoder for {model_type}.")
+            return _load_native(config, spec, length, weights, free_bytes)
+
+    from fleetwing.models.hf.loader import load_transformers  # The import takes seconds.
+
+    return load_transformers(config, hub_config, weights, free_bytes, why)
+
+
+def _describe(
+    config: ModelConfig, hub_config: HubConfig, family: Family | None
+) -> tuple[DecoderSpec, int]:
+    """The native spec and its context, or an error that says why there is none."""
+    if family is None:
+        raise ModelError(f"There is no native decoder for {hub_config['model_type']} models.")
+    if config.trust_remote_code and "AutoModelForCausalLM" in hub_config.get("auto_map", {}):
+        if config.model_impl == "auto":
+            raise ModelError("The model brings its own code, and --trust-remote-code is set.")
+        log.warning("The model's own code is not run: --model-impl is native.")
+    if hub_config.get("is_causal") is False or hub_config.get("use_bidirectional_attention"):
+        raise ModelError("The native decoder has no bidirectional attention.")
     try:
-        return FAMILIES[model_type](hub_config)
+        spec = family(with_current_keys(hub_config))
     except KeyError as error:
         raise ModelError(f"config.json lacks {error}.", fix="Add it with --hf-overrides.") from None
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        raise ModelError(f"config.json holds a value of the wrong kind: {error}.") from None
+    length = batched_length(config, spec.max_length, spec.steady_length)
+    if length is None:
+        raise ModelError(f"The native decoder cannot run it: {unsteady(spec.steady_length)}.")
+    if length < spec.max_length and not config.max_model_len:
+        log.warning(f"The context is cut short, since {unsteady(length)}. See --max-model-len.")
+    return spec, length
 
 
-def _choose_dtype(config: ModelConfig, hub_config: HubConfig) -> torch.dtype:
-    saved = hub_config.get("dtype") or hub_config.get("torch_dtype") or "float32"
-    name = saved if config.dtype == "auto" else config.dtype
-    if name not in DTYPES:
-        raise ModelError(f"Fleetwing cannot compute in {name}.", fix="Choose another --dtype.")
-    return DTYPES[name]
-
-
-def _choose_length(config: ModelConfig, supported: int) -> int:
-    if config.max_model_len and config.max_model_len > supported:
-        raise ConfigError(
-            f"--max-model-len is {config.max_model_len:,}, but the model's context is "
-            f"{supported:,} tokens.",
-            fix="Lower it, or raise max_position_embeddings with --hf-overrides.",
-        )
-    return config.max_model_len or supported
-
-
-def _open_checkpoint(config: ModelConfig, folder: Path) -> Checkpoint:
-    return Checkpoint(fetch(config.model, config.revision, shard_names(folder)))
+def _load_native(
+    config: ModelConfig, spec: DecoderSpec, length: int, weights: Weights, free_bytes: int
+) -> Model:
+    counted = Weights(weights.dtype, torch.device("meta"), weights.quantization)
+    check_fit(Decoder(counted, spec, 1).weight_bytes, free_bytes, weights.device)
+    if config.load_format == "dummy":
+        model = Decoder(weights, spec, length)
+        fill_dummy(weights, config.seed or 0)
+        return model
+    tensors = spec.rename(open_checkpoint(config))
+    if spec.tied:
+        spec = replace(spec, tied=settle_tie(tensors, EMBEDDING, HEAD))
+    model = Decoder(weights, spec, length)
+    load(tensors, weights.targets)
+    return model

@@ -1,5 +1,5 @@
 """Each family states how it differs from Llama. Defaults are Transformers' own."""
 
-from fleetwing.models.families import llama, mixtral, qwen
+from fleetwing.models.families import gemma, gpt2, llama, mistral, mixtral, phi3, qwen
 
-__all__ = ["llama", "mixtral", "qwen"]
+__all__ = ["gemma", "gpt2", "llama", "mistral", "mixtral", "phi3", "qwen"]

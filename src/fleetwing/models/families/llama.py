@@ -24,19 +24,22 @@ ACTIVATIONS = {
 
 
 @family("llama")
-def llama(config: HubConfig) -> DecoderSpec:
+def llama(config: HubConfig, rotated: float = 1.0) -> DecoderSpec:
+    """`rotated` is the share of each head that RoPE turns, for families that let it vary."""
     config = DEFAULTS | config
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     head_dim = config.get("head_dim") or hidden // heads
     bias = bool(config.get("attention_bias"))
     kv_heads = config.get("num_key_value_heads") or heads
-    rope = read_rope(config, head_dim)
+    if heads % kv_heads:
+        raise ModelError(f"{heads} attention heads cannot share {kv_heads} key-value heads.")
+    rope = read_rope(config, head_dim, rotated)
     attention = AttentionSpec(heads, kv_heads, head_dim, rope, qkv_bias=bias, out_bias=bias)
     mlp = MlpSpec(config["intermediate_size"], activation(config), bool(config.get("mlp_bias")))
     length = config["max_position_embeddings"]
+    trained = rope.scaling["original_max_position_embeddings"]
     if rope.kind == "yarn":
-        stretched = rope.scaling["original_max_position_embeddings"] * rope.scaling["factor"]
-        length = max(length, int(stretched))
+        length = max(length, int(trained * rope.scaling["factor"]))
     return DecoderSpec(
         vocab_size=config["vocab_size"],
         hidden_size=hidden,
@@ -44,6 +47,7 @@ def llama(config: HubConfig) -> DecoderSpec:
         norm=NormSpec(config["rms_norm_eps"]),
         layers=(LayerSpec(attention, mlp),) * config["num_hidden_layers"],
         tied=bool(config.get("tie_word_embeddings")),
+        steady_length=trained if rope.kind == "longrope" else None,
     )
 
 
@@ -54,18 +58,30 @@ def activation(config: HubConfig) -> str:
     return ACTIVATIONS[name]
 
 
-def read_rope(config: HubConfig, head_dim: int) -> RopeSpec:
-    options = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+def read_rope(config: HubConfig, head_dim: int, share: float = 1.0) -> RopeSpec:
+    options = rope_options(config)
     kind = options.get("rope_type", options.get("type", "default"))
     if kind not in SCALINGS:
         raise ModelError(f"The native decoder has no RoPE scaling {kind!r}.")
-    if (options.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1) != 1:
+    if kind == "dynamic" and options.get("alpha"):
+        raise ModelError("The native decoder has no dynamic RoPE with an alpha.")
+    if rotary_share(config) != share:
         raise ModelError(f"A {config['model_type']} model cannot have a partial_rotary_factor.")
     length, key = config["max_position_embeddings"], "original_max_position_embeddings"
     options[key] = config.get(key) or options.get(key) or length
-    if kind == "yarn" and options.get("factor") is None:
+    if kind in ("yarn", "longrope") and options.get("factor") is None:
         options["factor"] = length / options[key]
-    return RopeSpec(head_dim, options.get("rope_theta", config["rope_theta"]), kind, options)
+    theta = options.get("rope_theta", config["rope_theta"])
+    return RopeSpec(int(head_dim * share), theta, kind, options)
+
+
+def rope_options(config: HubConfig) -> dict[str, Any]:
+    return dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+
+
+def rotary_share(config: HubConfig) -> float:
+    key = "partial_rotary_factor"
+    return rope_options(config).get(key) or config.get(key) or 1.0
 
 
 def with_attention(spec: DecoderSpec, **changes: Any) -> DecoderSpec:

@@ -1,0 +1,164 @@
+"""A Transformers model as it is, with a cache of its own for each request."""
+
+import inspect
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fleetwing.core.request import Request
+from fleetwing.layers.batch import Batch
+from fleetwing.layers.weights import Weights
+from fleetwing.models.hf.encoder import ImageEncoder, refusal
+from fleetwing.models.hf.skeleton import HfModel, set_attention, text_configs
+from fleetwing.models.model import Model
+
+log = logging.getLogger(__name__)
+CACHE_NAMES = ("past_key_values", "cache_params", "state")
+
+
+@dataclass
+class Row:
+    request: Request
+    tokens: list[int]
+    cache: Any = None
+    shift: int = 0  # Of later positions, after images with 3-D ones.
+    logits: Tensor | None = field(default=None, repr=False)  # Of the last tokens computed.
+
+
+class Fallback(Model):
+    """Calls the model as `generate` does: the whole prompt, then a token at a time.
+
+    Its hidden states are the logits themselves.
+    """
+
+    impl = "fallback"
+    capturable = False
+
+    def __init__(
+        self, model: HfModel, weights: Weights, max_length: int, steady_length: int | None
+    ) -> None:
+        super().__init__()
+        self.model, self.max_length, self.steady_length = model, max_length, steady_length
+        self.dtype, self.device, self.weight_bytes = weights.dtype, weights.device, weights.nbytes
+        self.cache_specs = []
+        if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+            set_attention(text_configs(model), "eager")  # SDPA would drop the cap.
+        self._keywords = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in CACHE_NAMES if name in self._keywords), None)
+        self._rows: dict[int, Row] = {}
+        self.encoder = ImageEncoder.of(model, self.dtype, self.device)
+        self.accepts_images = self.encoder is not None
+        if self._cache_name and not self._caches_hold():
+            self._cache_name = None
+        if self._cache_name is None:
+            log.warning(
+                "The model has no cache that requests can keep apart: each token reruns all."
+            )
+        self.vocab_size = self.hidden_size = self._follow([[3, 4]], 2)[0].shape[1]
+
+    def admit(self, row: int, request: Request) -> None:
+        self._rows[row] = Row(request, list(request.prompt))
+        if request.images:
+            try:
+                self._restart(self._rows[row])
+            except Exception as error:
+                del self._rows[row]
+                raise refusal(error) from error
+
+    def release(self, row: int) -> None:
+        self._rows.pop(row, None)
+
+    def forward(self, batch: Batch) -> Tensor:
+        layout, ids = batch.layout, batch.ids.tolist()
+        assert layout is not None
+        kept = range(len(ids)) if batch.keep is None else batch.keep.tolist()
+        places = {token: place for place, token in reversed(list(enumerate(kept)))}
+        # A row that fails keeps its NaN, which fails its request alone.
+        out = torch.full(
+            (len(kept), self.vocab_size), torch.nan, dtype=self.dtype, device=self.device
+        )
+        columns = (layout.rows, layout.starts, layout.counts, layout.offsets)
+        for number, start, count, offset in zip(*(c.tolist() for c in columns), strict=True):
+            if (row := self._rows.get(number)) is None:
+                continue
+            try:
+                self._advance(row, start, ids[offset : offset + count])
+            except Exception:
+                log.exception(f"The model failed on request {row.request.id}.")
+                del self._rows[number]
+                continue
+            assert row.logits is not None
+            first = len(row.tokens) - len(row.logits)
+            for position in range(max(start, first), start + count):
+                if (place := places.get(offset + position - start)) is not None:
+                    out[place] = row.logits[position - first]
+        return out
+
+    def logits(self, hidden: Tensor, out: Tensor) -> None:
+        out.copy_(hidden)
+
+    def _advance(self, row: Row, start: int, ids: list[int]) -> None:
+        if row.logits is None:
+            self._restart(row)
+        for token in ids[len(row.tokens) - start :]:
+            row.tokens.append(token)
+            if row.cache is None or len(row.tokens) - 1 == self.steady_length:
+                self._restart(row)
+            else:
+                position = len(row.tokens) - 1 + row.shift
+                positions = torch.tensor([[position]], device=self.device)
+                self._call(row, [token], 1, **self._accepted(position_ids=positions))
+
+    def _restart(self, row: Row) -> None:
+        """Compute all of its tokens, on a new cache."""
+        request, row.cache = row.request, None
+        scored = request.prompt_logprobs is not None and row.logits is None
+        keep, base = len(row.tokens) if scored else 1, self.model.base_model
+        if not (self.encoder and request.images):
+            if hasattr(base, "rope_deltas"):
+                base.rope_deltas = None
+            return self._call(row, row.tokens, keep)
+        inputs, added = self.encoder.inputs(request), len(row.tokens) - len(request.prompt)
+        for name in [name for name in inputs if name.endswith("token_type_ids")]:
+            inputs[name] = torch.nn.functional.pad(inputs[name], (0, added))
+        self._call(row, row.tokens, keep, **inputs)
+        self.encoder.confirm()
+        if (deltas := getattr(base, "rope_deltas", None)) is not None:
+            row.shift = int(deltas)
+
+    def _call(self, row: Row, ids: list[int], keep: int, **inputs: Any) -> None:
+        name = self._cache_name
+        if name and row.cache is not None:
+            inputs[name] = row.cache
+        inputs |= self._accepted(use_cache=name is not None, logits_to_keep=keep)
+        output = self.model(input_ids=torch.tensor([ids], device=self.device), **inputs)
+        row.cache = getattr(output, name, None) if name else None
+        row.logits = output.logits[0, -keep:].clone()
+
+    def _accepted(self, **inputs: Any) -> dict[str, Any]:
+        return {name: value for name, value in inputs.items() if name in self._keywords}
+
+    def _follow(self, sequences: list[list[int]], prompt: int) -> list[Tensor]:
+        """The last logits of sequences of one length, decoded by turns from `prompt` tokens on."""
+        rows = [Row(Request(0, ids[:prompt], 1), ids[:prompt]) for ids in sequences]
+        for position in range(prompt - 1, len(sequences[0])):
+            for row, ids in zip(rows, sequences, strict=True):
+                self._advance(row, position, [ids[position]])
+        return [row.logits.float() for row in rows if row.logits is not None]
+
+    def _caches_hold(self) -> bool:
+        """Whether a cache gives what recomputing does, and holds all of its request's state."""
+        first, second = [3, 9, 4, 7, 5, 8], [6, 5, 9, 3, 8, 4]
+        (whole,) = self._follow([first], len(first))
+        try:
+            (alone,) = self._follow([first], 4)
+            by_turns, _ = self._follow([first, second], 4)
+        except Exception:
+            log.debug("The model fails on its own cache.", exc_info=True)
+            return False
+        rounding = (1e-3 if self.dtype == torch.float32 else 0.2) * whole.std()
+        mixed = (by_turns - alone).abs().max() > 1e-3 * whole.std()
+        return not (mixed or (alone - whole).square().mean().sqrt() > rounding)
