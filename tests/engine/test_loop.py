@@ -48,7 +48,7 @@ def test_a_conversation_reuses_its_own_replies(model, platform):
 
 
 def test_preemption_never_changes_the_answer(model, platform):
-    engine = model.engine(platform, max_num_batched_tokens=16, kv_cache_tokens=128)
+    engine = model.engine(platform, max_num_batched_tokens=16, kv_cache_tokens=100)
 
     model.check(engine, [prompt(3, seed) for seed in range(6)], 90)
 

@@ -61,3 +61,6 @@ class StepResult:
     tokens: list[int]  # One for each sampled entry.
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # By entry, as is the next.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    refused: dict[int, str] = field(
+        default_factory=dict
+    )  # By row: why the model would not admit it.

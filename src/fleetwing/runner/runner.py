@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fleetwing.core.cache import Capacity, PoolSpec
+from fleetwing.core.errors import RequestError
 from fleetwing.core.output import TokenLogprobs
 from fleetwing.core.step import Scoring, StepPlan, StepResult
 from fleetwing.layers.batch import Batch
@@ -51,6 +52,7 @@ class Runner:
         self._steps: dict[Shape, Callable[[], None]] = {}
         self._heads: dict[int, tuple[Callable[[], None], Callable[[], None]]] = {}
         self._scores: list[tuple[int, Scores]] = []
+        self._refused: dict[int, str] = {}
         self._draw: Callable[[], None] = lambda: None
         self._allocate_tables()
 
@@ -110,7 +112,10 @@ class Runner:
         for row in plan.released:
             self.model.release(row)
         for admission in plan.admissions:
-            self.model.admit(admission.row, admission.request)
+            try:
+                self.model.admit(admission.row, admission.request)
+            except RequestError as error:
+                self._refused[admission.row] = str(error)
 
         tokens, count = sum(plan.counts), len(plan.sampled)
         exact = Shape(tokens, tokens == len(plan.rows) and not plan.shared)
@@ -136,12 +141,13 @@ class Runner:
         """Queue the draw that follows `forward(plan)`. The returned function waits for it."""
         drawn = self.sampler.run(plan, masks, self._draw if plan.sampled else lambda: None)
         scores, self._scores = self._scores, []
+        refused, self._refused = self._refused, {}
 
         def result() -> StepResult:
             prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
             for entry, part in scores:
                 prompt_logprobs.setdefault(entry, []).extend(part())
-            return StepResult(*drawn(), prompt_logprobs)
+            return StepResult(*drawn(), prompt_logprobs, refused)
 
         return result
 

@@ -36,7 +36,8 @@ class RequestTable:
         if new := plan.admissions:
             self.requests |= {a.row: a.request for a in new}
             self.write(self.tokens, [(a.row, 0, a.tokens) for a in new])
-            self.write(self.settings, [(a.row, 0, self._encode(a.request.sampling)) for a in new])
+            settings = [(a.row, 0, encode_settings(a.request.sampling, self._vocab)) for a in new]
+            self.write(self.settings, settings)
         if plan.grants:
             size = self._page_size
             within = np.arange(size, dtype=np.int32)
@@ -56,15 +57,16 @@ class RequestTable:
         updates[2] = np.concatenate(values)
         scatter(table, self._platform.upload(updates.ravel()))
 
-    def _encode(self, wanted: Sampling) -> np.ndarray:
-        row = np.zeros(sampling.SETTINGS, np.uint32)
-        floats = row.view(np.float32)
-        if wanted.temperature >= MIN_TEMPERATURE:
-            floats[sampling.TEMPERATURE] = wanted.temperature
-        floats[sampling.TOP_P], floats[sampling.MIN_P] = wanted.top_p, wanted.min_p
-        row[sampling.TOP_K] = wanted.top_k if wanted.top_k < self._vocab else 0
-        row[sampling.SEED_HIGH], row[sampling.SEED_LOW] = divmod(wanted.seed, 2**32)
-        return row.view(np.int32)
+
+def encode_settings(wanted: Sampling, vocab: int) -> np.ndarray:
+    row = np.zeros(sampling.SETTINGS, np.uint32)
+    floats = row.view(np.float32)
+    if wanted.temperature >= MIN_TEMPERATURE:
+        floats[sampling.TEMPERATURE] = wanted.temperature
+    floats[sampling.TOP_P], floats[sampling.MIN_P] = wanted.top_p, wanted.min_p
+    row[sampling.TOP_K] = wanted.top_k if wanted.top_k < vocab else 0
+    row[sampling.SEED_HIGH], row[sampling.SEED_LOW] = divmod(wanted.seed, 2**32)
+    return row.view(np.int32)
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

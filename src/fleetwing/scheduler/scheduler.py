@@ -73,6 +73,12 @@ class Scheduler:
                 self._release_if_idle(seq)
                 continue
             token = tokens.get(entry)
+            if row in result.refused:
+                out.finished[seq.request.id] = Finish(
+                    "error", result.refused[row], bad_request=True
+                )
+                self._finish(seq)
+                continue
             if token == FAULT:
                 # Earlier chunks of this request may have left bad KV where others would find it.
                 self.slots.tree.clear()

@@ -1,0 +1,89 @@
+"""Where a GPU's time goes: the engine in this process, on dummy weights, under torch's profiler.
+
+    python scripts/profile_steps.py MODEL 1x128+64 32x512+32 256x64+32/4096 [--set KEY=JSON ...]
+
+A workload is REQUESTSxPROMPT+OUTPUT, with /LENGTH for a prefix that all share. Kernels overlap, so
+each is charged the time from the end of the one before it to its own end.
+"""
+
+import argparse
+import itertools
+import json
+import logging
+import random
+import re
+import time
+from collections import Counter
+
+from torch.profiler import DeviceType, ProfilerActivity, profile
+
+from fleetwing.core.config import Config
+from fleetwing.core.request import Request
+from fleetwing.engine.engine import Engine
+
+ids = itertools.count()
+
+
+def submit(engine: Engine, workload: str) -> None:
+    requests, prompt, output, shared = (*map(int, re.split("[x+/]", workload)), 0)[:4]
+    prefix = random.choices(range(1000, 30000), k=shared)
+    for _ in range(requests):
+        engine.add(
+            Request(next(ids), prefix + random.choices(range(1000, 30000), k=prompt), output)
+        )
+
+
+def drain(engine: Engine) -> str:
+    start, steps = time.perf_counter(), 0
+    while engine.busy:
+        engine.step()
+        steps += 1
+    return f"{1000 * (time.perf_counter() - start):.1f} ms in {steps} steps"
+
+
+def report(engine: Engine, workload: str) -> None:
+    submit(engine, workload)
+    unprofiled = drain(engine)
+    submit(engine, workload)
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        drain(engine)
+    events = trace.profiler.kineto_results.events()
+    spans = sorted(
+        (e.end_ns(), e.start_ns(), e.name()) for e in events if e.device_type() == DeviceType.CUDA
+    )
+    charged: Counter[str] = Counter()
+    calls = Counter(name[:40] for _, _, name in spans)
+    clock = spans[0][1]
+    for end, start, name in spans:
+        charged["idle"] += max(start - clock, 0)
+        charged[name[:40]] += end - max(start, clock)
+        clock = end
+    total = charged.total()
+    idle = charged.pop("idle") / total
+    print(
+        f"{workload}: {unprofiled}; {total / 1e6:.1f} ms profiled, {idle:.1%} idle"
+    )
+    for name, ns in charged.most_common():
+        if ns > total / 150:
+            print(
+                f"  {ns / total:6.1%} {calls[name]:6} x {ns / calls[name] / 1000:8.1f} us  {name}"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("workloads", nargs="+")
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=JSON")
+    args = parser.parse_args()
+    options = {key: json.loads(value) for key, value in (s.split("=", 1) for s in args.set)}
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("fleetwing").setLevel(logging.INFO)
+    options = {"load_format": "dummy", "max_model_len": 32768, **options}
+    engine = Engine(Config.from_options(args.model, **options))
+    for workload in args.workloads:
+        report(engine, workload)
+
+
+if __name__ == "__main__":
+    main()

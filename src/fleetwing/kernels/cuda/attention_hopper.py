@@ -1,0 +1,285 @@
+"""Attention tiles on Hopper, in Gluon: the same jobs as `_tiles` in attention.py, with three roles.
+
+One warpgroup gathers queries, keys and values into shared memory. Two more take 64 rows each, and
+run one block's softmax while the tensor cores multiply the block before it by its values.
+"""
+
+from typing import Any
+
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from fleetwing.core.cache import CacheSpec
+from fleetwing.kernels.cuda.card import Card, wait_for_inputs
+
+ROWS = gl.constexpr(64)  # For each of the two warpgroups that compute.
+BLOCK = gl.constexpr(128)
+STAGES = gl.constexpr(2)
+# Gluon is experimental, and changes with each release. This kernel has been run with one.
+AVAILABLE = triton.__version__.startswith("3.6.")
+
+Ring = tuple[
+    Any, Any, Any
+]  # Buffers, and for each a barrier that it is full, and one that it is empty.
+Work = tuple[gl.tensor, gl.tensor, gl.tensor]  # The count of jobs, the tiles, and the members.
+
+
+@gluon.jit
+def _make_ring(
+    dtype: gl.constexpr,
+    COUNT: gl.constexpr,
+    HEIGHT: gl.constexpr,
+    DIM: gl.constexpr,
+    READERS: gl.constexpr,
+) -> "Ring":
+    layout: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
+    buffers = gl.allocate_shared_memory(dtype, [COUNT, HEIGHT, DIM], layout)
+    full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(full.index(i), count=128)  # Each gathering thread reports its own copies.
+        mbarrier.init(empty.index(i), count=READERS)
+    return buffers, full, empty
+
+
+@gluon.jit
+def _fill(ring: "Ring", use: gl.tensor, places: gl.tensor) -> None:
+    """Start the ring's `use`th copy, as soon as its buffer is free."""
+    buffers, full, empty = ring
+    mbarrier.wait(empty.index(use % 2), (use // 2 & 1) ^ 1)
+    async_copy.async_copy_global_to_shared(buffers.index(use % 2), places, cache_modifier=".cg")
+    async_copy.mbarrier_arrive(full.index(use % 2), increment_count=False)
+
+
+@gluon.jit
+def _take(ring: "Ring", use: gl.tensor) -> "Any":
+    buffers, full, _ = ring
+    mbarrier.wait(full.index(use % 2), use // 2 & 1)
+    return buffers.index(use % 2)
+
+
+@gluon.jit
+def _give_back(ring: "Ring", use: gl.tensor) -> None:
+    gl.thread_barrier()
+    mbarrier.arrive(ring[2].index(use % 2))
+
+
+@gluon.jit
+def _job(turn: gl.tensor) -> gl.tensor:
+    program, programs = gl.program_id(0), gl.num_programs(0)
+    return turn * programs + gl.where(turn % 2 == 0, program, programs - 1 - program)
+
+
+@gluon.jit
+def _turns(jobs: gl.tensor) -> gl.tensor:
+    whole = jobs // gl.num_programs(0)
+    return whole + (_job(whole) < jobs).to(gl.int32)
+
+
+@gluon.jit
+def _gather(
+    rings: "tuple[Ring, Ring, Ring]",
+    work: "Work",
+    q: gl.tensor,
+    cache: gl.tensor,
+    table: gl.tensor,
+    table_width: gl.tensor,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    DIM: gl.constexpr,
+) -> None:
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    q_ring, k_ring, v_ring = rings
+    jobs, tiles, members = work
+    d = gl.arange(0, DIM, gl.SliceLayout(0, layout))[None, :]
+    keys = gl.arange(0, BLOCK, gl.SliceLayout(1, layout))
+    use = 0
+    for turn in range(_turns(jobs)):
+        job = _job(turn)
+        tile, kv_head = tiles + job // KV_HEADS * 8, job % KV_HEADS
+        offset, count, row = gl.load(tile), gl.load(tile + 1), gl.load(tile + 2)
+        first, end, split = gl.load(tile + 3), gl.load(tile + 4), gl.load(tile + 6)
+        slots = table + row.to(gl.int64) * table_width
+        ahead = gl.load(slots + gl.minimum(first + keys, end - 1))
+        for half in gl.static_range(2):
+            r = half * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+            tokens = offset + gl.minimum(r // GROUP, count - 1)
+            if split >= 0:
+                tokens = gl.load(members + 2 * tokens)
+            heads = (tokens * KV_HEADS + kv_head) * GROUP + r % GROUP
+            _fill(q_ring, 2 * turn + half, q + heads.to(gl.int64)[:, None] * DIM + d)
+        kv = cache + kv_head * (2 * DIM)
+        for start in range(first, end, BLOCK):
+            entries = kv + ahead.to(gl.int64)[:, None] * (KV_HEADS * 2 * DIM) + d
+            ahead = gl.load(slots + gl.minimum(start + BLOCK + keys, end - 1))
+            _fill(k_ring, use, entries)
+            _fill(v_ring, use, entries + DIM)
+            use += 1
+
+
+@gluon.jit
+def _softmax(
+    scores: gl.tensor,
+    best: gl.tensor,
+    weight: gl.tensor,
+    newest: gl.tensor | None,
+    SCALE: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+    """`newest` is the block's last key that each row may see; None means all."""
+    if newest is not None:
+        keys = gl.arange(0, BLOCK, gl.SliceLayout(0, scores.type.layout))
+        scores = gl.where(keys[None, :] <= newest[:, None], scores, float("-inf"))
+    new_best = gl.maximum(best, gl.max(scores, 1) * SCALE)
+    shares, fade = gl.exp2(scores * SCALE - new_best[:, None]), gl.exp2(best - new_best)
+    return shares, fade, new_best, weight * fade + gl.sum(shares, 1)
+
+
+@gluon.jit
+def _advance(
+    state: "tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]",
+    queries: "Any",
+    rings: "tuple[Ring, Ring, Ring]",
+    use: gl.tensor,
+    newest: gl.tensor | None,
+    zeros: gl.tensor,
+    SCALE: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+    """Score block `use`, while the shares of the one before it meet their values."""
+    total, shares, best, weight = state
+    _, k_ring, v_ring = rings
+    k = _take(k_ring, use).permute((1, 0))
+    scoring = hopper.warpgroup_mma(queries, k, zeros, use_acc=False, is_async=True)
+    adding = hopper.warpgroup_mma(shares, _take(v_ring, use - 1), total, is_async=True)
+    scores = hopper.warpgroup_mma_wait(1, deps=[scoring])
+    _give_back(k_ring, use)
+    new_shares, fade, best, weight = _softmax(scores, best, weight, newest, SCALE)
+    # This wait is already over, but its branch keeps ptxas from moving the next above the softmax.
+    _take(v_ring, use - 1)
+    total, shares = hopper.warpgroup_mma_wait(0, deps=[adding, shares])
+    _give_back(v_ring, use - 1)
+    total *= gl.convert_layout(fade, gl.SliceLayout(1, total.type.layout))[:, None]
+    return total, gl.convert_layout(new_shares.to(shares.dtype), shares.type.layout), best, weight
+
+
+@gluon.jit
+def _compute(
+    rings: "tuple[Ring, Ring, Ring]",
+    work: "Work",
+    results: "tuple[gl.tensor, gl.tensor, gl.tensor]",
+    HALF: gl.constexpr,
+    SCALE: gl.constexpr,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    DIM: gl.constexpr,
+) -> None:
+    score_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
+    out_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 16])
+    share_layout: gl.constexpr = gl.DotOperandLayout(0, out_layout, 2)
+    by_row: gl.constexpr = gl.SliceLayout(1, score_layout)
+    by_out_row: gl.constexpr = gl.SliceLayout(1, out_layout)
+    q_ring, k_ring, v_ring = rings
+    jobs, tiles, members = work
+    out, parts, part_weights = results
+    zeros = gl.zeros([ROWS, BLOCK], gl.float32, score_layout)
+    use = 0
+    for turn in range(_turns(jobs)):
+        job = _job(turn)
+        tile, kv_head = tiles + job // KV_HEADS * 8, job % KV_HEADS
+        first, end, position = gl.load(tile + 3), gl.load(tile + 4), gl.load(tile + 5)
+        rows = HALF * ROWS + gl.arange(0, ROWS, by_row)
+        newest = gl.minimum(position + rows // GROUP, end - 1) - first
+        blocks = gl.cdiv(end - first, BLOCK)
+        whole_blocks = gl.maximum((gl.minimum(position + 1, end) - first) // BLOCK, 1)
+
+        queries = _take(q_ring, 2 * turn + HALF)
+        scores = hopper.warpgroup_mma(
+            queries, _take(k_ring, use).permute((1, 0)), zeros, use_acc=False
+        )
+        _give_back(k_ring, use)
+        lowest = gl.full([ROWS], -1e30, gl.float32, by_row)
+        shares, _, best, weight = _softmax(scores, lowest, gl.zeros_like(lowest), newest, SCALE)
+        shares = gl.convert_layout(shares.to(out.dtype.element_ty), share_layout)
+        state = gl.zeros([ROWS, DIM], gl.float32, out_layout), shares, best, weight
+        for block in range(1, whole_blocks):
+            state = _advance(state, queries, rings, use + block, None, zeros, SCALE)
+        for block in range(whole_blocks, blocks):
+            state = _advance(
+                state, queries, rings, use + block, newest - block * BLOCK, zeros, SCALE
+            )
+        _give_back(q_ring, 2 * turn + HALF)
+        use += blocks
+        offset, count, split = gl.load(tile), gl.load(tile + 1), gl.load(tile + 6)
+        total = hopper.warpgroup_mma(state[1], _take(v_ring, use - 1), state[0])
+        _give_back(v_ring, use - 1)
+
+        best, weight = (
+            gl.convert_layout(state[2], by_out_row),
+            gl.convert_layout(state[3], by_out_row),
+        )
+        result = total * (1 / weight)[:, None]
+        r = HALF * ROWS + gl.arange(0, ROWS, by_out_row)
+        d = gl.arange(0, DIM, gl.SliceLayout(0, out_layout))[None, :]
+        real, tokens, heads = r < count * GROUP, offset + r // GROUP, kv_head * GROUP + r % GROUP
+        if split < 0:
+            places = (tokens * (KV_HEADS * GROUP) + heads).to(gl.int64)[:, None] * DIM + d
+            gl.store(out + places, result.to(out.dtype.element_ty), real[:, None])
+        else:
+            part = (gl.load(members + 2 * tokens + 1, real) + split) * (KV_HEADS * GROUP) + heads
+            gl.store(parts + part[:, None] * DIM + d, result, real[:, None])
+            gl.store(part_weights + part, best + gl.log2(weight), real)
+
+
+@gluon.jit(do_not_specialize=["members_at", "tiles_at"])
+def _tiles_on_hopper(
+    q: gl.tensor,
+    cache: gl.tensor,
+    table: gl.tensor,
+    plan: gl.tensor,
+    out: gl.tensor,
+    parts: gl.tensor,
+    part_weights: gl.tensor,
+    table_width: int,
+    SCALE: gl.constexpr,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    DIM: gl.constexpr,
+    members_at: int,
+    tiles_at: int,
+    PDL: gl.constexpr,
+) -> None:
+    dtype: gl.constexpr = q.dtype.element_ty
+    rings = (
+        _make_ring(dtype, 2, ROWS, DIM, 1),
+        _make_ring(dtype, STAGES, BLOCK, DIM, 2),
+        _make_ring(dtype, STAGES, BLOCK, DIM, 2),
+    )
+    wait_for_inputs(PDL)
+    work = gl.load(plan + tiles_at - 1) * KV_HEADS, plan + tiles_at, plan + members_at
+    results = out, parts, part_weights
+    gl.warp_specialize(
+        [
+            (_compute, (rings, work, results, 0, SCALE, KV_HEADS, GROUP, DIM)),
+            (_compute, (rings, work, results, 1, SCALE, KV_HEADS, GROUP, DIM)),
+            (_gather, (rings, work, q, cache, table, table_width, KV_HEADS, GROUP, DIM)),
+        ],
+        worker_num_warps=[4, 4],
+        worker_num_regs=[216, 72],
+    )
+
+
+def suits(card: Card, spec: CacheSpec, tile_rows: int, scale: float, softcap: float) -> bool:
+    return (
+        card.hopper
+        and AVAILABLE
+        and (spec.head_dim, tile_rows) in ((64, 128), (128, 128))
+        and spec.dtype != "float32"
+        and scale > 0
+        and not (spec.window or softcap)
+    )
+
+
+def run_tiles(card: Card, *args: Any) -> None:
+    card.launch(_tiles_on_hopper, (card.multiprocessors,), *args, num_warps=4)

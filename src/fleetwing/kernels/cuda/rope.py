@@ -1,0 +1,154 @@
+"""From a layer's projections to its queries and its cache entries."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fleetwing.kernels.cuda.card import Card, ceil_div, power_of_two, wait_for_inputs
+from fleetwing.ops.norm import Norm
+
+
+@triton.jit
+def _scale(
+    q_weight: tl.tensor | None,
+    k_weight: tl.tensor | None,
+    is_q: tl.tensor,
+    i: tl.tensor,
+    mask: tl.tensor,
+    OFFSET: tl.constexpr,
+) -> tl.tensor:
+    scale = 1.0
+    if q_weight is not None:
+        weight = tl.where(is_q, tl.load(q_weight + i, mask), tl.load(k_weight + i, mask))
+        scale = weight.to(tl.float32) + OFFSET
+    return scale
+
+
+@triton.jit
+def _rope_and_store(
+    qkv: tl.tensor,
+    q: tl.tensor,
+    cache: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    rope: tl.tensor | None,
+    q_weight: tl.tensor | None,
+    k_weight: tl.tensor | None,
+    EPS: tl.constexpr,
+    OFFSET: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+    PADDED_REST: tl.constexpr,
+    ROWS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A head is two halves that turn against each other, and a rest that may be empty."""
+    ALL: tl.constexpr = HEADS + 2 * KV_HEADS
+    BLOCKS: tl.constexpr = (ALL + ROWS - 1) // ROWS
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    head = tl.program_id(0) % BLOCKS * ROWS + tl.arange(0, ROWS)[:, None]
+    is_q, is_v = head < HEADS, head >= HEADS + KV_HEADS
+    i, j = tl.arange(0, PADDED_HALF)[None, :], 2 * HALF + tl.arange(0, PADDED_REST)[None, :]
+    in_half, in_rest = (head < ALL) & (i < HALF), (head < ALL) & (j < DIM)
+    a_scale = _scale(q_weight, k_weight, is_q, i, in_half, OFFSET)
+    b_scale = _scale(q_weight, k_weight, is_q, HALF + i, in_half, OFFSET)
+    wait_for_inputs(PDL)
+
+    source = qkv + (token * ALL + head) * DIM
+    a = tl.load(source + i, in_half, 0.0).to(tl.float32)
+    b = tl.load(source + HALF + i, in_half, 0.0).to(tl.float32)
+    slot = tl.load(slots + token).to(tl.int64)
+    if rope is not None:
+        angles = rope + tl.load(positions + token).to(tl.int64) * (2 * HALF) + i + 0 * head
+        cos, sin = tl.load(angles, i < HALF), tl.load(angles + HALF, i < HALF)
+    if 2 * HALF < DIM:
+        rest = tl.load(source + j, in_rest, 0.0).to(tl.float32)
+    if EPS is not None:
+        squares = tl.sum(a * a + b * b, 1, keep_dims=True)
+        if 2 * HALF < DIM:
+            squares += tl.sum(rest * rest, 1, keep_dims=True)
+        inverse = tl.rsqrt(squares / DIM + EPS)
+        a, b = tl.where(is_v, a, a * inverse * a_scale), tl.where(is_v, b, b * inverse * b_scale)
+        if 2 * HALF < DIM:
+            scale = _scale(q_weight, k_weight, is_q, j, in_rest, OFFSET)
+            rest = tl.where(is_v, rest, rest * inverse * scale)
+    if rope is not None:
+        a, b = tl.where(is_v, a, a * cos - b * sin), tl.where(is_v, b, b * cos + a * sin)
+
+    to_q = q + (token * HEADS + head) * DIM
+    entry = tl.where(is_v, 2 * (head - HEADS - KV_HEADS) + 1, 2 * (head - HEADS))
+    to_cache = cache + (slot * 2 * KV_HEADS + entry) * DIM
+    target = tl.where(is_q, to_q, to_cache)
+    tl.store(target + i, a, in_half)
+    tl.store(target + HALF + i, b, in_half)
+    if 2 * HALF < DIM:
+        tl.store(target + j, rest, in_rest)
+
+
+@triton.jit
+def _store_kv(
+    k: tl.tensor,
+    v: tl.tensor,
+    cache: tl.tensor,
+    slots: tl.tensor,
+    k_token: int,
+    k_head: int,
+    v_token: int,
+    v_head: int,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    i = tl.arange(0, BLOCK)[None, :]
+    mask = (head < KV_HEADS) & (i < DIM)
+    wait_for_inputs(PDL)
+    target = cache + (tl.load(slots + token).to(tl.int64) * KV_HEADS + head) * (2 * DIM) + i
+    keys = tl.load(k + token * k_token + head * k_head + i, mask)
+    values = tl.load(v + token * v_token + head * v_head + i, mask)
+    tl.store(target, keys, mask)
+    tl.store(target + DIM, values, mask)
+
+
+def rope_and_store(
+    card: Card,
+    qkv: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    rope: Tensor | None,
+    q_norm: Norm | None = None,
+    k_norm: Norm | None = None,
+) -> Tensor:
+    _, kv_heads, _, dim = cache.shape
+    count, all_heads = len(qkv), qkv.shape[1] // dim
+    heads = all_heads - 2 * kv_heads
+    q = qkv.new_empty(count, heads, dim)
+    half = (dim if rope is None else rope.shape[1]) // 2
+    rows = max(1024 // power_of_two(half), 1)
+    norms = (q_norm.weight, *k_norm) if q_norm and k_norm else (None,) * 4
+    card.launch(
+        _rope_and_store,
+        (count * ceil_div(all_heads, rows),),
+        *(qkv.contiguous(), q, cache, slots, positions, rope, *norms, heads, kv_heads, dim),
+        *(half, power_of_two(half), power_of_two(max(dim - 2 * half, 1)), rows),
+    )
+    return q
+
+
+def store_kv(card: Card, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor) -> None:
+    k, v = (t if t.stride(2) == 1 else t.contiguous() for t in (k, v))
+    count, kv_heads, dim = k.shape
+    rows = max(1024 // power_of_two(dim), 1)
+    card.launch(
+        _store_kv,
+        (count, ceil_div(kv_heads, rows)),
+        *(k, v, cache, slots, *k.stride()[:2], *v.stride()[:2]),
+        *(kv_heads, dim, rows, power_of_two(dim)),
+    )

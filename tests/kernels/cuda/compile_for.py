@@ -1,0 +1,56 @@
+"""Compile, without a GPU, every kernel that starting an engine would.
+
+python -m tests.kernels.cuda.compile_for CAPABILITY FOLDER ...
+"""
+
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from fleetwing.core.config import Config
+from fleetwing.engine.engine import Engine
+from fleetwing.kernels.cuda import Card, twins
+from fleetwing.platforms import Platform
+from fleetwing.platforms.cuda import CudaPlatform
+
+SHARED_BYTES = {80: 101_376, 90: 232_448}  # Ampere gets the least that any of its cards has.
+
+
+class CompilingPlatform(Platform):
+    name, device = "compile", torch.device("cpu")
+    tuning = replace(
+        CudaPlatform.tuning, own_memory=False, plain_buckets=(1, 8), mixed_buckets=(1024,)
+    )
+
+    def __init__(self, capability):
+        self.card = Card(self.device, 132, SHARED_BYTES[capability], capability == 90)
+        self.card._compiling = self.kernels = []
+        self.ops = twins(self.card)
+        driver.set_active(
+            SimpleNamespace(
+                get_current_target=lambda: GPUTarget("cuda", capability, 32),
+                get_current_device=lambda: 0,
+                get_current_stream=lambda device: 0,
+            )
+        )
+
+    def describe(self):
+        return "no device"
+
+    def memory(self):
+        return 2**34, 2**34
+
+
+if __name__ == "__main__":
+    platform = CompilingPlatform(int(sys.argv[1]))
+    for folder in sys.argv[2:]:
+        options = {"load_format": "dummy", "dtype": "bfloat16", "enforce_eager": True}
+        Engine(Config.from_options(folder, max_model_len=64, **options), platform)
+    for kernel in set(platform.kernels):
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= platform.card.shared_bytes, kernel.name
+        print(kernel.name)

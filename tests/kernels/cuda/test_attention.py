@@ -1,0 +1,101 @@
+import numpy as np
+import pytest
+import torch
+
+from fleetwing.core.cache import CacheSpec
+from fleetwing.core.step import StepPlan
+from fleetwing.kernels.cuda import attention_plan, twins
+from fleetwing.ops.attention import CacheView
+from fleetwing.ops.op import REFERENCES
+from fleetwing.runner.inputs import Shape, lay_out
+from tests.kernels.cuda.twin import assert_close
+
+# (first position, tokens) for each entry, and the prefixes that they share.
+STEPS = {
+    "one long row": ([(1000, 1)], []),
+    "decodes": ([(0, 1), (63, 1), (64, 1), (700, 1), (5, 1)], []),
+    "chunks": ([(9, 1), (0, 2), (0, 150), (301, 70), (400, 1)], []),
+    "shared": (
+        [(600, 1), (20, 1), (530, 1), (3, 9), (600, 1), (290, 1), (257, 1)],
+        [(530, [0, 2, 4]), (257, [5, 6])],
+    ),
+}
+HEADS = {  # Query heads, KV heads, head size, window, softcap.
+    "grouped": (8, 2, 128, None, 0.0),
+    "odd group": (7, 1, 64, None, 0.0),
+    "odd size, capped": (2, 2, 80, None, 2.0),
+    "windowed": (4, 2, 32, 100, 0.0),
+    "wide": (2, 1, 256, None, 0.0),
+}
+
+
+def check(card, random, dtype, entries, shared, heads, kv_heads, dim, window, softcap):
+    spec = CacheSpec(heads, kv_heads, dim, str(dtype).removeprefix("torch."), window)
+    starts, counts = map(list, zip(*entries, strict=True))
+    rows = list(range(len(entries)))[::-1]
+    tokens, width = sum(counts), max(map(sum, entries))
+    shape = Shape(tokens + 3, tokens == len(rows) and not shared)
+    layout = lay_out(StepPlan(rows, starts, counts, shared=shared), shape, len(rows) + 1)
+
+    # Whatever no token may see points at slot 0, which holds NaN.
+    table = 1 + torch.randperm(len(rows) * width).view(len(rows), width).int()
+    for length, members in shared:
+        table[[rows[m] for m in members], :length] = table[rows[members[0]], :length].clone()
+    for row, start, count in zip(rows, starts, counts, strict=True):
+        table[row, start + count :] = 0
+        table[row, : max(start - (window or width) + 1, 0)] = 0
+    table = table.to(card.device)
+    q, cache = random(shape.tokens, heads, dim, std=2), random(table.numel() + 1, kv_heads, 2, dim)
+    cache[0] = torch.nan
+
+    def attend(ops, q, cache):
+        plan = torch.from_numpy(ops["plan_attention"](layout, spec)).to(card.device)
+        view = CacheView(spec, table, table[0], plan, layout.max_entries, layout.plain)
+        return ops["attend"](q, cache, view, 0.9 * dim**-0.5, softcap)[:tokens]
+
+    want = attend(REFERENCES, q.float(), cache.float())
+    assert_close(attend(twins(card), q, cache), want)
+    assert not card.counters(1).any()
+
+
+@pytest.fixture(autouse=True)
+def share_every_prefix(monkeypatch):
+    monkeypatch.setattr(attention_plan, "MIN_SAVED_BYTES", 0)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("heads", HEADS)
+def test_attend(card, random, dtype, step, heads):
+    check(card, random, dtype, *STEPS[step], *HEADS[heads])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the interpreter")
+def test_attend_with_more_tiles_than_multiprocessors(card, random, dtype):
+    entries = [(1100 + i, 1) for i in range(70)] + [(1500, 2100), (0, 777)]
+
+    check(card, random, dtype, entries, [(1030, list(range(67)))], *HEADS["grouped"])
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_a_plan_fits_the_room_that_its_shape_gives_it(card, seed):
+    rng = np.random.default_rng(seed)
+    size, group = int(rng.integers(2, 200)), int(rng.choice([1, 3, 16, 71]))
+    counts = np.where(rng.random(size) < rng.random(), 1, rng.integers(2, 300, size))
+    decoding = rng.permutation(np.flatnonzero(counts == 1))
+    groups = np.array_split(decoding, max(len(decoding) // rng.integers(2, 50), 1))
+    shared = [(4096, members.tolist()) for members in groups if len(members) > 1]
+    starts = rng.integers(4096, 50_000, size).tolist()
+    plan = StepPlan(list(range(size)), starts, counts.tolist(), shared=shared)
+    layout = lay_out(plan, Shape(int(counts.sum()), False), size)
+    spec = CacheSpec(group, 1, 128, "float16")
+
+    array = attention_plan.plan_attention(card, layout, spec)
+
+    sizes = attention_plan.sections(card, spec, layout.tokens, size, False)
+    pieces = array[: sizes.members_at].reshape(-1, 8)
+    tiles = array[sizes.tiles_at :].reshape(-1, 8)[: array[sizes.tiles_at - 1]]
+    assert (pieces[:, 5] + pieces[:, 6]).max() <= sizes.parts
+    assert tiles[tiles[:, 6] < 0, 1].sum() == counts[counts > 1].sum()
+    prefixes = tiles[tiles[:, 6] >= 0]
+    keys = (pieces[:, 3] - pieces[:, 2]).sum() + prefixes[:, 1] @ (prefixes[:, 4] - prefixes[:, 3])
+    assert keys == (layout.starts[decoding] + 1).sum()

@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from fleetwing.ops.experts import route
+from fleetwing.ops.norm import Norm
+from tests.kernels.cuda.twin import assert_close, both
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 37, 300])
+@pytest.mark.parametrize(("rows", "inputs"), [(74, 77), (96, 2304), (64, 2048)])
+@pytest.mark.parametrize("fused", ["bias+norm+gate", "residual", "norm+out"])
+def test_linear(card, random, dtype, tokens, rows, inputs, fused):
+    options = {
+        "bias": random(rows),
+        "norm": Norm(random(inputs), 1e-2, 1.0),
+        "gate": "silu",
+        "residual": random(tokens, rows),
+        "out": torch.empty(tokens, rows, device=card.device),
+    }
+    options = {name: options[name] for name in fused.split("+")}
+    x, weight = random(tokens, inputs), random(rows, inputs, std=inputs**-0.5)
+
+    assert_close(*both(card, "linear", x, weight, **options), dtype)
+
+
+@pytest.mark.parametrize(("experts", "top_k", "renormalize"), [(60, 4, False), (128, 7, True)])
+def test_route(card, random, experts, top_k, renormalize):
+    logits = random(5, experts)
+    logits[0] = torch.randperm(experts) / 16
+
+    (ids, weights), (want_ids, want_weights) = both(card, "route", logits, top_k, renormalize)
+
+    assert ids[0].tolist() == want_ids[0].tolist()
+    assert torch.equal(logits.gather(1, ids.long()), logits.gather(1, want_ids.long()))
+    assert_close(weights, want_weights)
+
+
+def test_a_nan_token_is_routed_to_experts_that_exist(card, random):
+    (ids, _), _ = both(card, "route", random(1, 6) * torch.nan, 3, True)
+
+    assert len(set(ids[0].tolist()) & set(range(6))) == 3
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 21, 100, 300])
+@pytest.mark.parametrize("fused", [False, True])
+def test_experts(card, random, tokens, fused):
+    count, hidden, width = 5, 72, 41
+    logits = random(tokens, count)
+    logits[:, 2] = -9  # An expert with nothing to do.
+    weights = random(count, 2 * width, hidden, std=0.1), random(count, hidden, width, std=0.2)
+    options = (
+        {"norm": Norm(random(hidden), 1e-5), "residual": random(tokens, hidden)} if fused else {}
+    )
+    x = random(tokens, hidden)
+
+    assert_close(*both(card, "experts", x, *route(logits, 3, True), *weights, "silu", **options))
