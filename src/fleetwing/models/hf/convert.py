@@ -15,7 +15,7 @@ from fleetwing.layers.norm import make_norm
 from fleetwing.layers.spec import ExpertsSpec, MlpSpec, NormSpec
 from fleetwing.layers.weights import Target, Weights
 from fleetwing.models.hf import hook, modules
-from fleetwing.models.hf.passes import Unconvertible
+from fleetwing.models.hf.passes import Scoring, Unconvertible
 from fleetwing.models.hf.probes import embedding_scale, norm_of
 from fleetwing.models.hf.skeleton import HfModel, text_modules
 from fleetwing.models.hf.study import HEAD_NORMS, MLP, QKV, Recipe
@@ -98,7 +98,8 @@ class Conversion:
             targets = self.weights.targets
             targets[f"{names[head]}.bias"] = targets.pop(f"{names[table]}.bias")
         scale = embedding_scale(table)
-        embedding = modules.SwappedEmbedding(table, self.link, vocabulary, scale)
+        rows = modules.Table(vocabulary, head.weight.shape, self.weights.dtype, self.weights.device)
+        embedding = modules.SwappedEmbedding(rows, self.link, scale)
         self._swap("embedding", names[table], embedding, f"scale {scale:g}")
         deferred = modules.DeferredHead(head, self.link)
         self._swap("head", names[head], deferred, "tied" if tied else "untied")
@@ -118,7 +119,7 @@ class Conversion:
         kv_shape = (old.k_proj.out_features // old.head_dim, old.head_dim)
         softcap = old.attn_logit_softcapping if capped else 0.0
         new = modules.SwappedAttention(
-            self.link, qkv, out, kv_shape, norms, rotates, old.scaling, softcap
+            self.link, qkv, out, kv_shape, norms, rotates, Scoring(old.scaling, softcap)
         )
         return new, self._styles(name, (*QKV, "o_proj"))
 

@@ -1,7 +1,5 @@
 """A Transformers model on our engine: batched, with our KV cache."""
 
-import logging
-
 import torch
 from torch import Tensor
 
@@ -21,9 +19,7 @@ from fleetwing.ops.attention import Layout
 from fleetwing.ops.pointwise import cap_logits
 from fleetwing.ops.table import take_rows
 
-log = logging.getLogger(__name__)
 HARMLESS = {"position_ids", "cache_position"}  # Handed to attention by many, for flash kernels.
-EXTRAS = {"s_aux": "sinks"}
 
 
 class Converted(Model):
@@ -73,6 +69,8 @@ class Converted(Model):
 
     def host_syncs(self) -> set[str]:
         """The operations in a step that a CUDA graph could not replay."""
+        if self._sinks:
+            return {"attention with sinks"}
         batch = Rehearsal(self, 1, 4).batch([(0, 0, [3, 4, 5])], captured=True)
         with watching() as watch:
             self(batch)
@@ -85,8 +83,9 @@ class Converted(Model):
         answer = hook.run(self.model, self.link, whole, index + 3, position_ids=index[None])
         if not whole.calls:
             raise Unconvertible("it does not use Transformers' attention interface")
-        if extras := sorted(EXTRAS.get(name, name) for name in whole.extras - HARMLESS):
+        if extras := sorted(whole.extras - HARMLESS):
             raise Unconvertible(f"its attention takes {' and '.join(extras)}")
+        self._sinks = any(call.scoring.sinks is not None for call in whole.calls)
         self._curve = logit_curve(answer.logits)
         masks = {id(call.mask): call.mask for call in whole.calls}
         windows = {key: mask.window(max(self.max_length, 4)) for key, mask in masks.items()}

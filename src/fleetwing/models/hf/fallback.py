@@ -17,6 +17,7 @@ from fleetwing.models.model import Model
 
 log = logging.getLogger(__name__)
 CACHE_NAMES = ("past_key_values", "cache_params", "state")
+TRIAL = [3, 9, 4, 7, 5, 8]
 
 
 @dataclass
@@ -44,13 +45,12 @@ class Fallback(Model):
         self.model, self.max_length, self.steady_length = model, max_length, steady_length
         self.dtype, self.device, self.weight_bytes = weights.dtype, weights.device, weights.nbytes
         self.cache_specs = []
-        if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-            set_attention(text_configs(model), "eager")  # SDPA would drop the cap.
         self._keywords = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in self._keywords), None)
         self._rows: dict[int, Row] = {}
         self.encoder = ImageEncoder.of(model, self.dtype, self.device)
         self.accepts_images = self.encoder is not None
+        self._choose_attention()
         if self._cache_name and not self._caches_hold():
             self._cache_name = None
         if self._cache_name is None:
@@ -149,9 +149,25 @@ class Fallback(Model):
                 self._advance(row, position, [ids[position]])
         return [row.logits.float() for row in rows if row.logits is not None]
 
+    def _choose_attention(self) -> None:
+        """Eager attention defines the model. SDPA needs far less memory, if it does the same."""
+        configs = text_configs(self.model)
+        if any(config._attn_implementation != "sdpa" for config in configs):
+            return
+        (fast,) = self._follow([TRIAL], len(TRIAL))
+        set_attention(configs, "eager")
+        (defined,) = self._follow([TRIAL], len(TRIAL))
+        capped = any(getattr(config, "attn_logit_softcapping", None) for config in configs)
+        if not capped and self._alike(fast, defined):
+            set_attention(configs, "sdpa")
+
+    def _alike(self, got: Tensor, wanted: Tensor) -> bool:
+        rounding = 1e-3 if self.dtype == torch.float32 else 0.1
+        return not (got - wanted).square().mean().sqrt() > rounding * wanted.std()
+
     def _caches_hold(self) -> bool:
         """Whether a cache gives what recomputing does, and holds all of its request's state."""
-        first, second = [3, 9, 4, 7, 5, 8], [6, 5, 9, 3, 8, 4]
+        first, second = TRIAL, TRIAL[::-1]
         (whole,) = self._follow([first], len(first))
         try:
             (alone,) = self._follow([first], 4)
@@ -159,6 +175,5 @@ class Fallback(Model):
         except Exception:
             log.debug("The model fails on its own cache.", exc_info=True)
             return False
-        rounding = (1e-3 if self.dtype == torch.float32 else 0.2) * whole.std()
         mixed = (by_turns - alone).abs().max() > 1e-3 * whole.std()
-        return not (mixed or (alone - whole).square().mean().sqrt() > rounding)
+        return not mixed and self._alike(alone, whole)

@@ -8,7 +8,16 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
-from fleetwing.models.hf.passes import PAGED, WHOLE, Link, Mask, Pass, Unconvertible, WholePass
+from fleetwing.models.hf.passes import (
+    PAGED,
+    WHOLE,
+    Link,
+    Mask,
+    Pass,
+    Scoring,
+    Unconvertible,
+    WholePass,
+)
 from fleetwing.models.hf.skeleton import HfModel, set_attention, text_configs, text_modules
 from fleetwing.ops.rope import store_kv
 
@@ -41,6 +50,7 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, tokens, head_dim] -> [1, tokens, heads, the values' head_dim]."""
@@ -50,11 +60,12 @@ def _attention(
     if isinstance(current, WholePass):
         current.extras |= {name for name, other in others.items() if isinstance(other, Tensor)}
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
+    scoring = Scoring(scale, softcap or 0.0, s_aux)
     width = max(key.shape[-1], value.shape[-1])  # Our cache has one width for both.
     q, k, v = (_by_token(x, width) for x in (query, key, value))
     cache, slots = current.cache(k.shape[1], width, v.dtype)
     store_kv(k.to(v.dtype), v, cache, slots)
-    out = current.attend(q.to(v.dtype).contiguous(), cache, attention_mask, scale, softcap or 0.0)
+    out = current.attend(q.to(v.dtype).contiguous(), cache, attention_mask, scoring)
     return out[None, :, :, : value.shape[-1]].contiguous(), None
 
 
@@ -67,4 +78,5 @@ def _by_token(x: Tensor, width: int) -> Tensor:
 
 def _mask(mask_function: Callable[..., Tensor], **options: Any) -> Mask:
     options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    return Mask(sdpa_mask(mask_function=mask_function, **options)[0, 0], mask_function)
+    visible = sdpa_mask(mask_function=mask_function, **options)[0, 0]
+    return Mask(visible, mask_function, options.get("local_size"))

@@ -1,5 +1,6 @@
 """Our layers, in the shapes that Transformers' code calls."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from fleetwing.layers.linear import Linear
 from fleetwing.layers.mlp import Mlp
 from fleetwing.layers.spec import ExpertsSpec
 from fleetwing.layers.weights import Weights
-from fleetwing.models.hf.passes import Link
+from fleetwing.models.hf.passes import Link, Scoring
 from fleetwing.ops.experts import experts
 from fleetwing.ops.norm import Norm, rms_norm
 from fleetwing.ops.rope import rope_and_store
@@ -98,12 +99,11 @@ class SwappedAttention(nn.Module):
         kv_shape: tuple[int, int],
         norms: list[Norm],
         rotates: bool,
-        scale: float,
-        softcap: float,
+        scoring: Scoring,
     ) -> None:
         super().__init__()
         self.link, self.qkv, self.out, self.kv_shape = link, qkv, out, kv_shape
-        self.norms, self.rotates, self.scale, self.softcap = norms, rotates, scale, softcap
+        self.norms, self.rotates, self.scoring = norms, rotates, scoring
 
     def forward(
         self, hidden_states: Tensor, attention_mask: Any, position_embeddings: Any = None, **_: Any
@@ -113,13 +113,29 @@ class SwappedAttention(nn.Module):
         rope = current.rope(*position_embeddings) if self.rotates else None
         cache, slots = current.cache(*self.kv_shape, qkv.dtype)
         q = rope_and_store(qkv, cache, slots, current.index, rope, *self.norms)
-        attended = current.attend(q, cache, attention_mask, self.scale, self.softcap)
+        attended = current.attend(q, cache, attention_mask, self.scoring)
         return self.out(attended.flatten(1))[None], None
 
 
-class SwappedEmbedding(Swapped):
-    def __init__(self, old: nn.Module, link: Link, vocabulary: Vocabulary, scale: float) -> None:
-        super().__init__(old)
+@dataclass(frozen=True)
+class Table:
+    """Stands for an embedding's weight, for models that read one token's row from it."""
+
+    vocabulary: Vocabulary
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def __getitem__(self, index: int | tuple[int, slice]) -> Tensor:
+        token, columns = index if isinstance(index, tuple) else (index, slice(None))
+        ids = torch.full((1,), token, dtype=torch.int32, device=self.device)
+        return self.vocabulary(ids)[0, columns]
+
+
+class SwappedEmbedding(nn.Module):
+    def __init__(self, table: Table, link: Link, scale: float) -> None:
+        super().__init__()
+        self.weight, vocabulary = table, table.vocabulary
         self.link, self.vocabulary, self.scale = link, vocabulary, scale
 
     def forward(self, ids: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from fleetwing.ops.attention import attend
 from fleetwing.ops.masked_attention import attend_masked
 from fleetwing.ops.quantized import Rows
 from fleetwing.ops.rope import store_kv
+from fleetwing.ops.sink_attention import attend_with_sinks
 
 # Names for Transformers' attention interface. Only the second has masks built for it.
 PAGED, WHOLE = "fleetwing", "fleetwing_whole"
@@ -29,12 +30,16 @@ class Mask:
 
     visible: Tensor  # [tokens, tokens]
     rule: Callable[..., Tensor]  # (batch, head, query, key) -> visible
+    stated_window: int | None
 
     def window(self, length: int) -> int | None:
         """The window that it applies within a context of `length`, if it is causal at all."""
         zero, keys, found = torch.tensor(0), torch.arange(length + 1), set()
         for query in (length - 1, length - 2):
-            seen = self.rule(zero, zero, torch.tensor(query), keys)
+            try:
+                seen = self.rule(zero, zero, torch.tensor(query), keys)
+            except IndexError:  # The rule looks up this pass's own tokens, to find its images.
+                return self.stated_window
             count = int(seen.sum())
             if not seen[query + 1 - count : query + 1].all() or count > query + 1:
                 raise Unconvertible("its attention is not causal")
@@ -42,6 +47,12 @@ class Mask:
         if len(found - {None}) > 1:
             raise Unconvertible("it attends within fixed chunks")
         return next(iter(found - {None}), None)
+
+
+class Scoring(NamedTuple):
+    scale: float
+    softcap: float = 0.0
+    sinks: Tensor | None = None
 
 
 class Pass(ABC):
@@ -72,7 +83,7 @@ class Pass(ABC):
         """The next layer's cache, and the slots in it for this pass."""
 
     @abstractmethod
-    def attend(self, q: Tensor, cache: Any, mask: Any, scale: float, softcap: float) -> Tensor:
+    def attend(self, q: Tensor, cache: Any, mask: Any, scoring: Scoring) -> Tensor:
         """Attend for that layer, once its keys and values are stored."""
 
 
@@ -91,7 +102,7 @@ class PagedPass(Pass):
         cache, view = self.batch.caches[self.layer]
         return cache, view.slots
 
-    def attend(self, q: Tensor, cache: Any, mask: Any, scale: float, softcap: float) -> Tensor:
+    def attend(self, q: Tensor, cache: Any, mask: Any, scoring: Scoring) -> Tensor:
         if mask is not None:
             raise Unconvertible("it builds an attention mask of its own")
         _, view = self.batch.caches[self.layer]
@@ -99,15 +110,17 @@ class PagedPass(Pass):
             k, v = layers[self.layer].unbind(2)
             store_kv(k, v, cache, view.slots[tokens].clone())
         self.layer += 1
-        return attend(q, cache, view, scale, softcap)
+        if scoring.sinks is None:
+            return attend(q, cache, view, scoring.scale, scoring.softcap)
+        assert self.batch.layout is not None
+        return attend_with_sinks(q, cache, view, self.batch.layout, scoring.scale, scoring.sinks)
 
 
 class Call(NamedTuple):
     heads: int
     kv: Tensor
     mask: Mask
-    scale: float
-    softcap: float
+    scoring: Scoring
 
 
 class WholePass(Pass):
@@ -125,11 +138,11 @@ class WholePass(Pass):
         shape = (self.tokens, kv_heads, 2, head_dim)
         return torch.empty(shape, dtype=dtype, device=self.device), self.index
 
-    def attend(self, q: Tensor, cache: Any, mask: Any, scale: float, softcap: float) -> Tensor:
+    def attend(self, q: Tensor, cache: Any, mask: Any, scoring: Scoring) -> Tensor:
         if not isinstance(mask, Mask):
             raise Unconvertible("it builds an attention mask of its own")
-        self.calls.append(Call(q.shape[1], cache, mask, scale, softcap))
-        self.last = q, attend_masked(q, cache, mask.visible, scale, softcap)
+        self.calls.append(Call(q.shape[1], cache, mask, scoring))
+        self.last = q, attend_masked(q, cache, mask.visible, *scoring)
         return self.last[1]
 
 

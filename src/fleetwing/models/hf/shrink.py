@@ -6,7 +6,7 @@ Windows, chunks and caps all become so small that a few dozen tokens cross them.
 import re
 from typing import Any
 
-from fleetwing.models.hf.skeleton import HfConfig
+from fleetwing.models.hf.skeleton import SENSES, HfConfig
 
 VOCABULARY, HEADS, SPAN = 256, 4, 8
 WIDTH = ("hidden_size", "n_embd", "d_model")
@@ -26,6 +26,9 @@ LIMITS = {
 
 def shrink(config: HfConfig) -> HfConfig:
     values = config.to_dict()
+    for name in config.sub_configs:
+        for added in ("_name_or_path", "output_attentions"):  # Some sections refuse their own.
+            (values.get(name) or {}).pop(added, None)
     text = config.get_text_config()
     section = next((n for n in config.sub_configs if getattr(config, n, None) is text), None)
     if section is None:
@@ -51,7 +54,7 @@ def _shrink_text(values: dict[str, Any]) -> dict[str, Any]:
 
 def _fewer_heads(name: str, value: Any, heads: int) -> Any:
     """Multi-head, grouped and multi-query attention each stay what they are."""
-    if isinstance(value, dict) and "vision" not in name and "audio" not in name:
+    if isinstance(value, dict) and not SENSES.search(name):
         return {key: _fewer_heads(str(key), item, heads) for key, item in value.items()}
     if isinstance(value, list):
         return [_fewer_heads(name, item, heads) for item in value]
@@ -63,7 +66,7 @@ def _fewer_heads(name: str, value: Any, heads: int) -> Any:
 
 
 def _limit(name: str, value: Any) -> Any:
-    if isinstance(value, dict) and "vision" not in name and "audio" not in name:
+    if isinstance(value, dict) and not SENSES.search(name):
         return {key: _limit(str(key), item) for key, item in value.items()}
     if isinstance(value, list):
         return [_limit(name, item) for item in value]

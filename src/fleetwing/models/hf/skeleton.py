@@ -20,6 +20,7 @@ from fleetwing.models.spec import HubConfig
 
 HfModel = Any  # A PreTrainedModel.
 HfConfig = Any  # A PreTrainedConfig.
+SENSES = re.compile("vision|visual|image|audio")
 AUTO_CLASSES = {
     "AutoModelForImageTextToText": auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
     "AutoModelForCausalLM": auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -84,7 +85,8 @@ def build(kind: Any, config: HfConfig, dtype: torch.dtype) -> HfModel:
 def text_modules(model: HfModel) -> dict[str, nn.Module]:
     """Every module but those of the towers, which have configs of their own, for other senses."""
     text = model.config.get_text_config()
-    others = [getattr(model.config, name, None) for name in model.config.sub_configs]
+    sections = [s for s in model.config.sub_configs if text is not model.config or SENSES.search(s)]
+    others = [getattr(model.config, name, None) for name in sections]
     towers = {type(other) for other in others if other is not text} - {type(None), type(text)}
 
     def walk(name: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -103,7 +105,7 @@ def text_configs(model: HfModel) -> list[HfConfig]:
 
 def set_attention(configs: list[HfConfig], name: str) -> None:
     for config in configs:
-        config._attn_implementation = {"": name}  # A bare name would reach the towers too.
+        config._attn_implementation_internal = name  # The property would reach the towers too.
 
 
 def allocate(modules: dict[str, nn.Module], weights: Weights) -> None:

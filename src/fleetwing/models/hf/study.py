@@ -148,7 +148,8 @@ def _as_attention(module: Any, visit: Visit) -> tuple[bool, bool] | None:
         return None
     (call,), (q, attended) = visit.calls, visit.last
     cap = getattr(module, "attn_logit_softcapping", None)
-    if call.scale != getattr(module, "scaling", None) or call.softcap not in (0, cap):
+    scale, softcap, sinks = call.scoring
+    if scale != getattr(module, "scaling", None) or softcap not in (0, cap) or sinks is not None:
         return None
     x = (visit.args[0] if visit.args else visit.kwargs["hidden_states"])[0]
     qkv = torch.cat([getattr(module, name)(x) for name in QKV], dim=1)
@@ -164,7 +165,7 @@ def _as_attention(module: Any, visit: Visit) -> tuple[bool, bool] | None:
         kv = torch.empty_like(call.kv)
         got = rope_and_store(qkv, kv, scratch.index, scratch.index, rope, *norms)
         if close(got, q) and close(kv, call.kv):
-            return rope is not None, bool(call.softcap)
+            return rope is not None, bool(softcap)
     return None
 
 
