@@ -85,6 +85,11 @@ def _randomized(model: HfModel, generator: torch.Generator) -> HfModel:
         elif not name.endswith("bias"):
             values += 0.7
         target.put(values)
+    for module in modules.values():
+        # Unscaled scores make attention so sharp that, over many layers, it magnifies rounding.
+        norm = getattr(getattr(module, "q_norm", None), "weight", None)
+        if norm is not None and getattr(module, "scaling", None) == 1:
+            norm.mul_(len(norm) ** -0.5)
     return model
 
 

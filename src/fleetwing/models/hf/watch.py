@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -20,11 +21,11 @@ class Watch(TorchDispatchMode):
         super().__init__()
         self.names: list[str] = []
         self.syncs: set[str] = set()  # Those that wait for the device, or copy from the host.
-        self._paused = False
+        self.paused = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._paused:
+        if self.paused:
             return func(*args, **kwargs)
         with self:  # In inference mode, composite operations arrive whole.
             result = func.decompose(*args, **kwargs)
@@ -38,19 +39,33 @@ class Watch(TorchDispatchMode):
 
     def unwatched(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            before, self._paused = self._paused, True
+            before, self.paused = self.paused, True
             try:
                 return function(*args, **kwargs)
             finally:
-                self._paused = before
+                self.paused = before
 
         return call
+
+
+class _Reads(TorchFunctionMode):
+    """Of a tensor on the host, these run no operation for `Watch` to see."""
+
+    def __init__(self, watch: Watch) -> None:
+        super().__init__()
+        self.watch = watch
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.tolist, Tensor.numpy, Tensor.cpu) and not self.watch.paused:
+            self.watch.syncs.add(func.__name__)
+        return func(*args, **kwargs or {})
 
 
 @contextmanager
 def watching() -> Iterator[Watch]:
     watch = Watch()
-    with using({name: watch.unwatched(op) for name, op in REFERENCES.items()}), watch:
+    ops = {name: watch.unwatched(op) for name, op in REFERENCES.items()}
+    with using(ops), watch, _Reads(watch):
         yield watch
 
 

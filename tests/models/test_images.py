@@ -1,0 +1,83 @@
+"""Images give Transformers' answer, however their prompts are cut, mixed or cached."""
+
+import pytest
+
+from tests import tiny
+from tests.models.seeing import CONFIGS, Seeing
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def model(request, tmp_path_factory):
+    return Seeing(tmp_path_factory.mktemp("seeing"), request.param)
+
+
+@pytest.fixture(scope="module")
+def engine(model):
+    platform = tiny.cpu_platform(depth=2)
+    engine = model.engine(platform, max_num_batched_tokens=7, max_num_seqs=3, max_model_len=128)
+    assert engine.info.accepts_images
+    assert engine.info.model_impl == (
+        "fallback" if model.model_type == "qwen3_5" else "transformers"
+    )
+    return engine
+
+
+def encodings(engine):
+    model = engine.runner.model
+    return getattr(model, "pictures", model).encoder.encoded
+
+
+def test_text_and_images_share_steps_that_cut_through_the_images(model, engine):
+    before = encodings(engine)
+    requests = [model.request(p) for p in ([1], [], [2, 11], [12, 3, 4], [])]
+
+    model.check(engine, requests)
+
+    assert encodings(engine) - before == 3
+
+
+def test_the_cache_tells_images_apart_and_reuses_the_same_one(model, engine):
+    before = encodings(engine)
+
+    first, other, again = (model.check(engine, [model.request([seed])])[0] for seed in (5, 6, 5))
+
+    assert first.logprobs[0].logprob != pytest.approx(other.logprobs[0].logprob, abs=0.003)
+    assert encodings(engine) - before == 2
+    if engine.info.model_impl != "fallback":
+        assert other.cached <= 6
+        assert again.cached == len(model.request([5]).prompt) - 1
+
+
+def test_a_prompt_with_images_is_scored(model, engine):
+    request = model.request([7], prompt_logprobs=0)
+
+    (result,) = model.check(engine, [request])
+
+    rows = model.logprobs(request, [])[:-1]
+    wanted = rows[range(len(rows)), request.prompt[1:]].tolist()
+    assert [s.logprob for s in result.prompt_logprobs] == pytest.approx(wanted, abs=tiny.TOLERANCE)
+
+
+def test_a_wrong_count_of_placeholders_fails_that_request_alone(model, engine):
+    bad, good = model.request([8], missing=2), model.request([9])
+    made = len(good.images.positions[0])
+
+    failed, served = tiny.run(engine, [bad, good])
+
+    assert failed.finish.bad_request and not failed.tokens
+    assert f"{made} embeddings, but the prompt has {made - 2} " in failed.finish.message
+    assert served.finish.reason == "length"
+    model.check(engine, [model.request([8]), model.request([9])])  # Nothing bad was cached.
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen2_vl"])  # Stored keys; shifted positions.
+def test_images_survive_preemption_and_replayed_steps(tmp_path, model_type):
+    model = Seeing(tmp_path, model_type)
+    platform = tiny.cpu_platform(depth=2, plain_buckets=(4,), mixed_buckets=(16,))
+    platform.capture = lambda step: step
+    engine = model.engine(platform, max_num_batched_tokens=16, kv_cache_tokens=150)
+    engine.runner.capture()
+
+    model.check(engine, [model.request([seed], 70) for seed in (1, 2, 13)])
+
+    assert engine.stats.preemptions > 0
