@@ -70,7 +70,7 @@ class Lark:
         _check_size(len(text), field)
         try:
             if wanted.regex is not None:
-                source = f"start: /{regex_to_lark(text)}/"
+                source = f"start: /{regex_to_lark(text, 'd')}/"
             else:
                 source = gbnf_to_lark.any_to_lark(text)
         except Exception as error:  # The converter raises the base class itself.
@@ -116,4 +116,5 @@ def _fault(grammar: str) -> str:
         _, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     except ValueError as error:
         return str(error)
-    return " ".join(messages).strip()
+    fault = " ".join(messages).strip()
+    return "" if "no tokenizer" in fault else fault  # The engine checks names of special tokens.

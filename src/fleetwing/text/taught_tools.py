@@ -14,7 +14,7 @@ To call one, write:
 </tool_call>"""
 
 
-def teach_tools(messages: list[Message], tools: list[Tool], *, has_system: bool) -> list[Message]:
+def teach_tools(messages: list[Message], tools: list[Tool]) -> list[Message]:
     result: list[Message] = []
     for before, message in zip([{"role": ""}, *messages], messages, strict=False):
         role, parts = message["role"], list(message["content"])
@@ -34,10 +34,8 @@ def teach_tools(messages: list[Message], tools: list[Tool], *, has_system: bool)
     lesson = _LESSON.format(tools="\n".join(_json(t.declaration["function"]) for t in tools))
     if result[0]["role"] == "system":
         result[0]["content"].append(_text(f"\n{lesson}"))
-    elif has_system:
-        result.insert(0, {"role": "system", "content": [_text(lesson)]})
     else:
-        result[0]["content"].insert(0, _text(f"{lesson}\n"))
+        result.insert(0, {"role": "system", "content": [_text(lesson)]})
     return result
 
 

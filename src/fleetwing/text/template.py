@@ -82,7 +82,11 @@ class ChatTemplate:
         if not self._has_developer:
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
         if not native_tools:
-            messages = teach_tools(messages, tools, has_system=self._has_system)
+            messages = teach_tools(messages, tools)
+        if not self._has_system and [m["role"] for m in messages[:2]] == ["system", "user"]:
+            system, user, *rest = messages  # The model's makers advise just this.
+            parts = [*system["content"], {"type": "text", "text": ""}, *user["content"]]
+            messages = [user | {"content": parts}, *rest]
         try:
             return self._render(
                 [self._shape(message, short_ids) for message in messages],

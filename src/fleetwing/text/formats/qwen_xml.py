@@ -1,5 +1,6 @@
 """Qwen3-Coder's and Qwen3.5's calls: <function=f><parameter=key>value</parameter></function>."""
 
+import ast
 import json
 from typing import Any
 
@@ -8,7 +9,6 @@ from fleetwing.text.formats.reader import Reader, Steps
 from fleetwing.text.formats.writer import Writer, load
 
 _ENDS = ("\n</parameter>", "</parameter>")
-_PYTHON = {"True": "true", "False": "false", "None": "null"}
 
 
 class QwenXml(Hermes):
@@ -51,11 +51,20 @@ def _read_value(reader: Reader, out: Writer, types: set[str]) -> Steps[bool]:
     text, marker = yield from reader.collect(*_ENDS)
     if marker is None:
         return False
-    spelled = _PYTHON.get(text.strip(), text.strip())
-    value = load(spelled)
+    spelled = text.strip()
+    if (value := load(spelled)) is ...:
+        value = load(spelled := _from_python(spelled))
     fits = "string" not in types or not types.isdisjoint(_JSON_TYPES.get(type(value), ()))
     out.arguments(spelled if value is not ... and fits else json.dumps(text, ensure_ascii=False))
     return True
+
+
+def _from_python(text: str) -> str:
+    """Some templates showed the model its values as Python prints them: True, {'a': None}."""
+    try:
+        return json.dumps(ast.literal_eval(text), ensure_ascii=False)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ""
 
 
 _JSON_TYPES = {

@@ -1,0 +1,91 @@
+"""Signals, a dead or stuck engine, TLS, and a short soak."""
+
+import json
+import logging
+import os
+import signal
+import ssl
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from fleetwing.core.logs import logger
+from fleetwing.server import listener
+from fleetwing.server.config import ServerConfig
+from tests.server.live import ENV, SMALL, gone, live_server, metric, wait_for
+
+LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
+
+
+def in_flight(server, pool, **fields):
+    """A request that has reached the engine, which is then paused."""
+    server.engine.suspend()
+    reply = pool.submit(server.http.post, "/v1/completions", json=LONG | fields)
+    wait_for(lambda: reply.done() or metric(server.http, "num_requests_waiting"))
+    return reply
+
+
+def test_the_watchdog_and_then_sigterm_draining(model):
+    flags = ("--watchdog-timeout", "3", "--shutdown-timeout", "300")
+    with live_server(model.folder, *flags) as server, ThreadPoolExecutor() as pool:
+        assert "no progress" in in_flight(server, pool).result().json()["error"]["message"]
+        assert server.http.get("/health").status_code == 503
+        server.engine.resume()
+        wait_for(lambda: server.http.get("/health").status_code == 200)
+
+        reply = in_flight(server, pool, max_tokens=200)
+        os.killpg(server.process.pid, signal.SIGTERM)  # As a service manager does: to both.
+        wait_for(lambda: "Stopping" in server.log())
+        server.engine.resume()
+        assert reply.result().json()["usage"]["completion_tokens"] == 200
+        server.process.wait(60)
+        assert gone(server.engine) and "Traceback" not in server.log()
+
+
+def test_a_dead_engine_fails_requests_and_health(model):
+    with live_server(model.folder) as server, ThreadPoolExecutor() as pool:
+        reply = in_flight(server, pool, stream=True)
+        server.engine.kill()
+        assert reply.result().status_code == 503 and "killed" in reply.result().text
+        assert server.http.get("/health").status_code == 503
+        assert server.http.post("/v1/completions", json=LONG).status_code == 503
+        server.process.terminate()
+        assert server.process.wait(60) != 0
+
+
+def test_tls_a_key_from_the_environment_and_ctrl_c(model, tmp_path):
+    key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "cert.pem")
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test"
+    make += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-keyout", key, "-out", certificate], check=True)
+    with live_server(
+        model.folder,
+        *("--ssl-certfile", certificate, "--ssl_keyfile", key),
+        env={"FLEETWING_API_KEY": "secret\n"},
+        verify=ssl.create_default_context(cafile=certificate),
+    ) as server:
+        assert (
+            server.url.startswith("https://") and server.http.get("/v1/models").status_code == 401
+        )
+        body, headers = LONG | {"n": 64, "stream": True}, {"Authorization": "Bearer secret"}
+        with server.http.stream("POST", "/v1/completions", json=body, headers=headers) as reply:
+            os.killpg(server.process.pid, signal.SIGINT)
+            assert "shutting down" in reply.read().decode()[-300:]
+        server.process.wait(60)
+        assert gone(server.engine) and "Traceback" not in server.log()
+
+
+def test_an_open_address_without_a_key_is_warned_of(caplog, monkeypatch):
+    monkeypatch.setattr(logger, "propagate", True)
+    for host, key, warned in (("127.0.0.1", None, 0), ("0.0.0.0", "k", 0), ("0.0.0.0", None, 1)):
+        with caplog.at_level(logging.WARNING), listener.claim(ServerConfig(host, 0, key)):
+            assert ("--api-key" in caplog.text) == warned  # Bound only: it never listens.
+
+
+def test_a_short_soak(model):
+    script = Path(__file__).parents[2] / "scripts" / "soak.py"
+    command = [sys.executable, script, "--requests", "500", "--", model.folder, *SMALL]
+    done = subprocess.run(command, capture_output=True, text=True, env=ENV)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert sum(json.loads(done.stdout)["requests"].values()) == 500
