@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.uint8}
-_LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
-_SMALLEST_SCALE = 2.0**-100  # For rows of zeros.
+LARGEST = {"int8": 127.0, "fp8": 448.0}
+SMALLEST_SCALE = 2.0**-100  # For rows of zeros.
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,7 @@ def quantize(x: Tensor, format: str, group: int | None = None) -> Quantized:
         codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, 15)
         even, odd = codes.flatten(-2).byte().unflatten(-1, (-1, 2)).unbind(-1)
         return Quantized(even | odd << 4, scales, zeros.byte(), x.dtype)
-    largest = _LARGEST[FORMATS[format]]
-    scales = _usable(groups.abs().amax(-1) / largest)
+    scales = _usable(groups.abs().amax(-1) / LARGEST[format])
     codes = (groups / scales[..., None]).flatten(-2)
     codes = codes.round() if format == "int8" else codes
     return Quantized(codes.to(FORMATS[format]), scales, None, x.dtype)
@@ -111,4 +110,4 @@ def dense(rows: Rows) -> Tensor:
 
 
 def _usable(scales: Tensor) -> Tensor:
-    return scales.clamp(min=_SMALLEST_SCALE).nan_to_num(torch.nan, torch.nan)
+    return scales.clamp(min=SMALLEST_SCALE).nan_to_num(torch.nan, torch.nan)

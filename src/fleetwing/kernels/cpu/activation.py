@@ -1,0 +1,22 @@
+"""Activations."""
+
+from torch import Tensor
+
+from fleetwing.kernels.cpu.launcher import FLOATS, Launcher
+from fleetwing.ops.op import REFERENCES
+
+IDENTITY, SILU, GELU, GELU_TANH, TANH = range(5)
+CODES = {"silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH}
+
+
+def gated(cpu: Launcher, x: Tensor, activation: str) -> Tensor:
+    if x.dtype not in FLOATS or activation not in CODES or x.ndim != 2:
+        return REFERENCES["gated"](x, activation)
+    x = x.contiguous()
+    tokens, width = x.shape[0], x.shape[1] // 2
+    out = cpu.empty(x.dtype, tokens, width)
+    cpu.launch(
+        ("pointwise.apply", FLOATS[x.dtype]), tokens, x.nbytes,
+        x, x[:, width:], None, out, width, 2 * width, CODES[activation], 1.0, 1.0,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,88 @@
+"""Gives each kernel's address, compiling it only if the cache on disk has no sound copy."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from fleetwing.kernels.cpu.isa import Isa
+
+PACKAGE = Path(__file__).parents[2]
+# Kernels are compiled with the constants of these files in them.
+SOURCES = ("kernels/cpu/**/*.py", "ops/quantized.py", "ops/sampling.py", "core/step.py")
+DIGEST_BYTES = hashlib.sha256().digest_size
+
+_lock = threading.RLock()
+
+
+def cache_folder() -> Path:
+    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(root, "fleetwing", "cpu", _version())
+
+
+@functools.cache
+def address(isa: Isa, name: str, options: tuple[Any, ...]) -> int:
+    """Of the kernel that `name`, a module and function under native/, makes from `options`."""
+    key = hashlib.sha256(repr((isa, name, options)).encode()).hexdigest()[:16]
+    path = cache_folder() / f"{name}-{isa.name}-{key}.o"
+    with _lock:
+        code = _read(path)
+        if code is None:
+            from fleetwing.kernels.cpu.native.kernel import build  # It imports numba.
+
+            code = build(isa, name, options, _machine(isa), "entry")
+            _write(path, code)
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(isa))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        entry = engine.get_function_address("entry")
+        engine.detach()  # Never freed: a worker may still be in this code as the process exits.
+    return entry
+
+
+@functools.cache
+def _version() -> str:
+    parts = (llvmlite.__version__, llvm.get_process_triple(), llvm.get_host_cpu_name())
+    digest = hashlib.sha256(repr(parts).encode())
+    for path in sorted(path for pattern in SOURCES for path in PACKAGE.glob(pattern)):
+        digest.update(path.read_bytes())
+    return f"{llvm.get_host_cpu_name()}-{digest.hexdigest()[:16]}"
+
+
+def _machine(isa: Isa) -> Any:
+    """One that uses the features of `isa`, and no others that the host may have."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        features=features, opt=3, codemodel="jitdefault", jit=True
+    )
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        saved = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = saved[:DIGEST_BYTES], saved[DIGEST_BYTES:]
+    return code if _digest(path, code) == digest else None
+
+
+def _write(path: Path, code: bytes) -> None:
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(_digest(path, code) + code)
+            draft.replace(path)
+
+
+def _digest(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()

@@ -1,0 +1,202 @@
+"""Loads and stores. Whatever a pointer's numbers are stored as, kernels see float32."""
+
+import operator
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from fleetwing.kernels.cpu.isa import Isa
+from fleetwing.kernels.cpu.native.formats import narrow, nibbles, stored_type, widen
+from fleetwing.kernels.cpu.native.types import (
+    ADDRESS,
+    BITS,
+    I8,
+    I32,
+    I64,
+    PointerType,
+    VectorType,
+    advance,
+    call,
+    define,
+    primitive,
+    shuffle,
+)
+
+LINE = 64  # Bytes in a cache line.
+
+
+def read(builder: Any, address: Any, type_: Any) -> Any:
+    return builder.load(builder.bitcast(address, type_.as_pointer()), align=1)
+
+
+def write(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(address, value.type.as_pointer()), align=1)
+
+
+def _reserve(builder: Any, size: int) -> Any:
+    with builder.goto_entry_block():
+        space = builder.alloca(ir.ArrayType(I8, size))
+        space.align = LINE
+        return builder.bitcast(space, ADDRESS)
+
+
+def _copy(builder: Any, target: Any, source: Any, kind: str, count: Any) -> None:
+    cgutils.raw_memcpy(builder, target, source, count, BITS[kind] // 8)
+
+
+@primitive
+def local(kind: Any, count: Any) -> Any:
+    """local(kind, count): room on the stack, not cleared."""
+    size = count.literal_value * BITS[kind.literal_value] // 8
+    return PointerType(kind.literal_value), lambda builder, *_: _reserve(builder, size)
+
+
+@primitive
+def view(pointer: Any, kind: Any) -> Any:
+    """view(pointer, kind): the same address, holding another kind of number."""
+    return PointerType(kind.literal_value), lambda builder, address, _: address
+
+
+@primitive
+def prefetch(pointer: Any) -> Any:
+    """Ask for a line. The address need not be valid."""
+
+    def emit(builder: Any, address: Any) -> None:
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+
+    return types.void, emit
+
+
+@primitive
+def load_words(pointer: Any, lanes: Any) -> Any:
+    """load_words(pointer, lanes): numbers left as they are stored, but 4 bits made into 8."""
+    result = VectorType(lanes.literal_value, words=True)
+
+    def emit(builder: Any, address: Any, _: Any) -> Any:
+        if pointer.kind != "int4":
+            return read(builder, address, result.llvm)
+        stored = read(builder, address, stored_type("int4", 4 * result.lanes))
+        return builder.bitcast(nibbles(builder, stored), result.llvm)
+
+    return result, emit
+
+
+@primitive
+def copy(target: Any, source: Any, count: Any) -> Any:
+    return types.void, lambda builder, to, from_, n: _copy(builder, to, from_, source.kind, n)
+
+
+@primitive
+def gather(pointer: Any, stride: Any, lanes: Any) -> Any:
+    """gather(pointer, stride, lanes): float32s that lie `stride` apart."""
+    result = VectorType(lanes.literal_value)
+
+    def emit(builder: Any, address: Any, step: Any, _: Any) -> Any:
+        x = result.llvm(None)
+        for lane in range(result.lanes):
+            x = builder.insert_element(x, read(builder, address, result.llvm.element), I32(lane))
+            address = advance(builder, address, "float32", step)
+        return x
+
+    return result, emit
+
+
+class Memory:
+    """The accesses that convert, which they do best with an instruction set's own means."""
+
+    def __init__(self, isa: Isa) -> None:
+        self.isa = isa
+        self.load, self.store = primitive(self._load), primitive(self._store)
+        self.store_pair, self.scatter = primitive(self._store_pair), primitive(self._scatter)
+
+    def _load(self, pointer: Any, lanes: Any, count: Any = None) -> Any:
+        """load(pointer, lanes[, count]): lanes from `count` on are 0, and are not read."""
+        kind, type_ = pointer.kind, stored_type(pointer.kind, lanes.literal_value)
+
+        def emit(builder: Any, address: Any, size: Any, valid: Any = None) -> Any:
+            if valid is None:
+                return widen(builder, self.isa, kind, read(builder, address, type_))
+            stored = cgutils.alloca_once(builder, type_)
+            with builder.if_else(builder.icmp_signed(">=", valid, size), True) as (whole, part):
+                with whole:
+                    builder.store(read(builder, address, type_), stored)
+                with part:
+                    spare = _reserve(builder, lanes.literal_value * BITS[kind] // 8)
+                    write(builder, spare, type_(None))
+                    _copy(builder, spare, address, kind, valid)
+                    builder.store(read(builder, spare, type_), stored)
+            return widen(builder, self.isa, kind, builder.load(stored))
+
+        return VectorType(lanes.literal_value), emit
+
+    def _store(self, pointer: Any, vector: Any, count: Any = None) -> Any:
+        """store(pointer, vector[, count]): lanes from `count` on are not written."""
+
+        def emit(builder: Any, address: Any, x: Any, valid: Any = None) -> None:
+            stored = narrow(builder, self.isa, pointer.kind, x)
+            if valid is None:
+                write(builder, address, stored)
+                return
+            enough = builder.icmp_signed(">=", valid, I64(vector.lanes))
+            with builder.if_else(enough, True) as (whole, part):
+                with whole:
+                    write(builder, address, stored)
+                with part:
+                    spare = _reserve(builder, vector.lanes * BITS[pointer.kind] // 8)
+                    write(builder, spare, stored)
+                    _copy(builder, address, spare, pointer.kind, valid)
+
+        return types.void, emit
+
+    def _store_pair(self, pointer: Any, first: Any, second: Any) -> Any:
+        """store_pair(pointer, a, b): a then b, or lane by lane in turn if two fit in a word."""
+        lanes = first.lanes
+        turns = [lane + side for lane in range(lanes) for side in (0, lanes)]
+
+        def emit(builder: Any, address: Any, *pair: Any) -> None:
+            a, b = (narrow(builder, self.isa, pointer.kind, x) for x in pair)
+            order = turns if BITS[pointer.kind] == 16 else range(2 * lanes)
+            write(builder, address, shuffle(builder, a, b, order))
+
+        return types.void, emit
+
+    def _scatter(self, pointer: Any, stride: Any, vector: Any) -> Any:
+        """scatter(pointer, stride, vector): stored a word at a time, `stride` numbers apart."""
+        type_ = ir.VectorType(I32, vector.lanes * BITS[pointer.kind] // 32)
+
+        def emit(builder: Any, address: Any, step: Any, x: Any) -> None:
+            words = builder.bitcast(narrow(builder, self.isa, pointer.kind, x), type_)
+            for word in range(type_.count):
+                write(builder, address, builder.extract_element(words, I32(word)))
+                address = advance(builder, address, pointer.kind, step)
+
+        return types.void, emit
+
+
+def _get_item(pointer: Any, index: Any) -> Any:
+    """Single numbers are for int32, int64 and float32 pointers."""
+    element = stored_type(pointer.kind, 1).element
+
+    def emit(builder: Any, address: Any, place: Any) -> Any:
+        value = read(builder, advance(builder, address, pointer.kind, place), element)
+        return builder.sext(value, I64) if pointer.kind == "int32" else value
+
+    return {"int32": types.int64, "int64": types.int64, "float32": types.float32}[
+        pointer.kind
+    ], emit
+
+
+def _set_item(pointer: Any, index: Any, number: Any) -> Any:
+    assert isinstance(number, types.Float) == (pointer.kind == "float32")
+
+    def emit(builder: Any, address: Any, place: Any, value: Any) -> None:
+        value = builder.trunc(value, I32) if pointer.kind == "int32" else value
+        write(builder, advance(builder, address, pointer.kind, place), value)
+
+    return types.void, emit
+
+
+define([operator.getitem], (PointerType, types.Integer), _get_item)
+define([operator.setitem], (PointerType, types.Integer, types.Number), _set_item)

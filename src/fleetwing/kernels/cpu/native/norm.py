@@ -1,0 +1,59 @@
+"""RMSNorm and LayerNorm."""
+
+import math
+from typing import Any
+
+from fleetwing.kernels.cpu.native.kernel import kernel
+from fleetwing.kernels.cpu.native.memory import Memory
+from fleetwing.kernels.cpu.native.types import Pointer, inline
+from fleetwing.kernels.cpu.native.vector import arange, full, total, where_less
+
+
+def inverse_rms_of(memory: Memory) -> Any:
+    load, lanes = memory.load, memory.isa.panel
+
+    @inline
+    def inverse_rms(x: Pointer, size: int, mean: float, eps: float) -> float:
+        squares = full(0, lanes)
+        for i in range(0, size, lanes):
+            y = where_less(arange(lanes), size - i, load(x + i, lanes, size - i) - mean, 0)
+            squares += y * y
+        return 1 / math.sqrt(total(squares) / size + eps)
+
+    return inverse_rms
+
+
+def normalize(memory: Memory, dtype: str) -> Any:
+    """With a bias, rows are centred first."""
+    load, store, lanes = memory.load, memory.store, memory.isa.panel
+    inverse_rms = inverse_rms_of(memory)
+
+    @kernel(x=dtype, weight=dtype, bias=dtype, out=dtype)
+    def run(
+        task: int,
+        x: Pointer,
+        weight: Pointer,
+        bias: Pointer,
+        out: Pointer,
+        rows: int,
+        block: int,
+        size: int,
+        eps: float,
+        offset: float,
+    ) -> None:
+        for row in range(task * block, min(task * block + block, rows)):
+            source, sums = x + row * size, full(0, lanes)
+            if bias:
+                for i in range(0, size, lanes):
+                    sums += load(source + i, lanes, size - i)
+            mean = total(sums) / size
+            scale = inverse_rms(source, size, mean, eps)
+            for i in range(0, size, lanes):
+                y = (load(source + i, lanes, size - i) - mean) * scale
+                if weight:
+                    y *= load(weight + i, lanes, size - i) + offset
+                if bias:
+                    y += load(bias + i, lanes, size - i)
+                store(out + row * size + i, y, size - i)
+
+    return run

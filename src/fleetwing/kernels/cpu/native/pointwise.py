@@ -1,0 +1,37 @@
+"""Arithmetic on each number by itself."""
+
+from typing import Any
+
+from fleetwing.kernels.cpu.native.activation import activate
+from fleetwing.kernels.cpu.native.kernel import kernel
+from fleetwing.kernels.cpu.native.memory import Memory
+from fleetwing.kernels.cpu.native.types import Pointer
+
+
+def apply(memory: Memory, dtype: str) -> Any:
+    """out = activation(x * before) * after * factor + term. A task is a row."""
+    load, store, lanes = memory.load, memory.store, memory.isa.lanes
+
+    @kernel(x=dtype, factor=dtype, term=dtype, out=dtype)
+    def run(
+        row: int,
+        x: Pointer,
+        factor: Pointer,
+        term: Pointer,
+        out: Pointer,
+        width: int,
+        stride: int,
+        activation: int,
+        before: float,
+        after: float,
+    ) -> None:
+        for i in range(0, width, lanes):
+            at, left = row * stride + i, width - i
+            y = activate(load(x + at, lanes, left) * before, activation) * after
+            if factor:
+                y *= load(factor + at, lanes, left)
+            if term:
+                y += load(term + at, lanes, left)
+            store(out + row * width + i, y, left)
+
+    return run

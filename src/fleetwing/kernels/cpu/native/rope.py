@@ -1,0 +1,84 @@
+"""Normalizing and rotating heads, and writing the cache."""
+
+import math
+from typing import Any
+
+from fleetwing.kernels.cpu.native.kernel import kernel
+from fleetwing.kernels.cpu.native.memory import Memory, local
+from fleetwing.kernels.cpu.native.types import Pointer
+from fleetwing.kernels.cpu.native.vector import absolute, largest, total
+from fleetwing.ops.quantized import LARGEST, SMALLEST_SCALE
+
+
+def rope_and_store(memory: Memory, dtype: str, kind: str, dim: int, rotary_dim: int) -> Any:
+    """A task is a block of tokens. `kind` is what the cache holds."""
+    load, store = memory.load, memory.store
+    half, limit, scaled = max(rotary_dim // 2, 1), LARGEST.get(kind, 1.0), kind in LARGEST
+
+    @kernel(
+        q=dtype,
+        k=dtype,
+        v=dtype,
+        out=dtype,
+        cache=kind,
+        scales="float32",
+        slots="int32",
+        positions="int32",
+        rope="float32",
+        q_weight=dtype,
+        k_weight=dtype,
+    )
+    def run(
+        task: int,
+        q: Pointer,
+        k: Pointer,
+        v: Pointer,
+        out: Pointer,
+        cache: Pointer,
+        scales: Pointer,
+        slots: Pointer,
+        positions: Pointer,
+        rope: Pointer,
+        q_weight: Pointer,
+        k_weight: Pointer,
+        tokens: int,
+        block: int,
+        stride: int,
+        heads: int,
+        kv_heads: int,
+        normed: int,
+        eps: float,
+        offset: float,
+    ) -> None:
+        spare = local("float32", dim)
+        for token in range(task * block, min(task * block + block, tokens)):
+            for head in range(-heads, 2 * kv_heads):  # Queries, then keys and values in turn.
+                is_value = head >= 0 and head & 1 == 1
+                if head < 0:
+                    source, weight = q + (heads + head) * dim, q_weight
+                else:
+                    source, weight = (v if is_value else k) + (head >> 1) * dim, k_weight
+                x = load(source + token * stride, dim)
+                if normed and not is_value:
+                    x *= 1 / math.sqrt(total(x * x) / dim + eps)
+                    if weight:
+                        x *= load(weight, dim) + offset
+                if rope and not is_value:
+                    angles = rope + positions[token] * rotary_dim
+                    cos, sin = load(angles, half), load(angles + half, half)
+                    store(spare, x)
+                    a, b = load(spare, half), load(spare + half, half)
+                    store(spare, a * cos - b * sin)
+                    store(spare + half, b * cos + a * sin)
+                    x = load(spare, dim)
+                if head < 0:
+                    store(out + (token * heads + heads + head) * dim, x)
+                    continue
+                at = slots[token] * 2 * kv_heads + head
+                if scaled:
+                    # Adding 0 * x carries a NaN into the scale, since 8 bits would lose it.
+                    scales[at] = max(largest(absolute(x)) / limit, SMALLEST_SCALE) + total(x * 0)
+                    x = x / scales[at]
+                store(cache + at * dim, x)
+
+    return run

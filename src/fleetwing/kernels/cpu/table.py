@@ -1,0 +1,45 @@
+"""Reading the tables."""
+
+import torch
+from torch import Tensor
+
+from fleetwing.kernels.cpu.launcher import FLOATS, Launcher, indices
+from fleetwing.kernels.cpu.packing import Packed
+from fleetwing.ops.op import REFERENCES
+from fleetwing.ops.quantized import Rows
+
+
+def lookup(cpu: Launcher, table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    count = rows.shape[0]
+    out = cpu.empty(torch.int32, count)
+    cpu.launch(
+        ("table.lookup",), 1, 0,
+        indices(table), indices(rows), indices(columns), out, count, table.shape[1],
+    )  # fmt: skip
+    return out
+
+
+def take_rows(cpu: Launcher, x: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
+    shape = (*index.shape, *x.shape[1:])
+    fits = out is None or (out.shape, out.dtype, out.is_contiguous()) == (shape, x.dtype, True)
+    if not fits or not x.is_contiguous():
+        return REFERENCES["take_rows"](x, index, out)
+    out = cpu.empty(x.dtype, *shape) if out is None else out
+    size = x.shape[1:].numel() * x.element_size()
+    cpu.launch(("table.take_rows",), 1, 0, x, indices(index), out, index.numel(), len(x), size)
+    return out
+
+
+def embed(cpu: Launcher, ids: Tensor, weight: Packed | Rows) -> Tensor:
+    if isinstance(weight, Tensor):
+        return take_rows(cpu, weight, ids)
+    if not isinstance(weight, Packed):
+        return REFERENCES["embed"](ids, weight)
+    rows, size = weight.shape
+    out = cpu.empty(weight.dtype, *ids.shape, size)
+    cpu.launch(
+        ("table.embed", FLOATS[weight.dtype], weight.scheme), ids.numel(), 16 * out.nbytes,
+        indices(ids), weight.values, weight.scales, weight.zeros, out,
+        rows, size, weight.chunks, weight.groups,
+    )  # fmt: skip
+    return out
