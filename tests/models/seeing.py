@@ -88,7 +88,7 @@ class Seeing(tiny.Oracle):
         )
 
     def request(self, pictures, count=6, missing=0, after=4, **fields):
-        """`pictures` are seeds. Qwen's are of several sizes. `missing` placeholders are left out."""
+        """`pictures` are seeds; Qwen's vary in size. `missing` placeholders are left out."""
         ids, pixels, grids, positions = tiny.prompt(5, vocab=END), [], [], []
         for seed in pictures:
             random = np.random.default_rng(seed)

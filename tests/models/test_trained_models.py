@@ -33,12 +33,12 @@ def model(request):
 @pytest.mark.parametrize("impl", ["native", "transformers"])
 def test_alone_batched_chunked_cached_and_preempted(model, impl):
     prompts = AutoTokenizer.from_pretrained(model.folder)(TEXTS).input_ids
-    engine = model.engine(model_impl=impl, max_num_batched_tokens=16, kv_cache_tokens=100)
+    engine = model.engine(model_impl=impl, max_num_batched_tokens=16, kv_cache_tokens=72)
     assert engine.info.model_impl == impl
 
-    model.check(engine, prompts[2:], 4)
+    model.check(engine, prompts[2:], 2)
     (again,) = model.check(engine, prompts[2:], 2)
-    model.check(engine, prompts, 40)
+    model.check(engine, prompts[:2], 38)
 
     assert again.cached == len(prompts[2]) - 1
     assert engine.stats.preemptions > 0

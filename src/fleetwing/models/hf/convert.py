@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fleetwing.layers.embedding import Vocabulary
+from fleetwing.layers.experts import ExpertStack
 from fleetwing.layers.linear import Linear
 from fleetwing.layers.mlp import Mlp
 from fleetwing.layers.norm import make_norm
@@ -132,7 +133,7 @@ class Conversion:
     def _experts(self, recipe: Recipe, name: str, old: Any) -> tuple[nn.Module, str]:
         count, hidden, width = old.down_proj.shape
         spec = ExpertsSpec(count, 0, width, False, recipe.experts[name])
-        stack = modules.ExpertStack(self.weights, name, hidden, spec)
+        stack = ExpertStack(self.weights, name, hidden, spec)
         targets = self.weights.targets
         for stacked, parts in (("gate_up_proj", MLP[:2]), ("down_proj", MLP[2:])):
             pieces = [targets.pop(f"{name}.{i}.{p}.weight") for i in range(count) for p in parts]

@@ -67,7 +67,7 @@ class ImageEncoder:
         output = self._encode(*args, **kwargs)
         self.encoded += 1
         if getattr(output, "pooler_output", None) is not None:
-            output = type(output)(**{k: v for k, v in output.items() if k not in UNUSED})
+            output = type(output)(**{k: v for k, v in vars(output).items() if k not in UNUSED})
         return output, sum(x.nbytes for x in tree_leaves(output) if isinstance(x, Tensor))
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fleetwing.layers.weights import Weights
 from fleetwing.models.hf.convert import Conversion
@@ -21,7 +21,6 @@ from fleetwing.models.hf.skeleton import (
     text_modules,
 )
 from fleetwing.models.hf.study import Recipe, study
-from fleetwing.ops.op import using
 
 CPU = torch.device("cpu")
 TOLERANCE = 1e-3  # Of the logits' standard deviation. Rounding comes to about 1e-5.
@@ -37,13 +36,12 @@ STEPS = (
 
 def find_recipe(kind: type, config: HfConfig) -> Recipe:
     """The replacements under which the model is proven unchanged. Raises if there are none."""
-    with using({}):
-        small = shrink(config)
-        try:
-            return _check(kind, small, seed=0)
-        except _Differs:
-            # Rounding may tip a near tie between two experts. A real fault shows on any weights.
-            return _check(kind, small, seed=1)
+    small = shrink(config)
+    try:
+        return _check(kind, small, seed=0)
+    except _Differs:
+        # Rounding may tip a near tie between two experts. A real fault shows on any weights.
+        return _check(kind, small, seed=1)
 
 
 class _Differs(Unconvertible):
@@ -77,7 +75,7 @@ def _randomized(model: HfModel, generator: torch.Generator) -> HfModel:
     if count > MAX_PARAMETERS:
         raise Unconvertible("its config cannot be shrunk for the equivalence check")
     weights = Weights(torch.float32, CPU)
-    allocate(modules, weights)
+    _allocate_text(model, weights)
     for name, target in weights.targets.items():
         values = torch.rand(target.shape, generator=generator).sub_(0.5)
         if len(target.shape) > 1:
@@ -93,10 +91,19 @@ def _randomized(model: HfModel, generator: torch.Generator) -> HfModel:
     return model
 
 
+def _allocate_text(model: HfModel, weights: Weights) -> None:
+    """The towers are never run, but a model asks its first parameter for its device."""
+    allocate(text_modules(model), weights)
+    for module in model.modules():
+        for name, tensor in list(module.named_parameters(recurse=False)):
+            if tensor.is_meta:
+                setattr(module, name, nn.Parameter(torch.zeros(()).expand(tensor.shape), False))
+
+
 def _converted(kind: type, small: HfConfig, recipe: Recipe, source: HfModel) -> Converted:
     model, weights = build(kind, small, torch.float32), Weights(torch.float32, CPU)
     conversion = Conversion(model, recipe, weights)
-    allocate(text_modules(model), weights)
+    _allocate_text(model, weights)
     state = source.state_dict()
     for name, target in weights.targets.items():
         target.put(state[name])

@@ -1,6 +1,7 @@
 """Loads a model on Transformers' code: converted if the check allows, or else as it is."""
 
 import copy
+import gc
 import logging
 import re
 from collections.abc import Callable
@@ -31,12 +32,15 @@ from fleetwing.models.hf.tensors import arrange
 from fleetwing.models.model import Model
 from fleetwing.models.settings import batched_length, check_fit, choose_length, unsteady
 from fleetwing.models.spec import HubConfig
+from fleetwing.ops.op import using
 
 log = logging.getLogger(__name__)
 LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
 UNSTATED_LENGTH = 8192  # For models that have no positions, and so no limit of their own.
 
 
+@torch.inference_mode()
+@using({})  # Models are tried on the reference ops: their weights are not packed yet.
 def load_transformers(
     config: ModelConfig, hub_config: HubConfig, weights: Weights, free_bytes: int, why: str
 ) -> Model:
@@ -103,6 +107,7 @@ class _Loading:
             raise ConfigError(
                 "A model on the fallback path cannot be quantized.", fix="Leave out --quantization."
             )
+        gc.collect()  # A conversion that failed late may still hold a copy of the weights.
         model, weights = self._load(lambda model, weights: model)
         return Fallback(model, weights, self.length, self.steady)
 

@@ -7,13 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from fleetwing.layers.embedding import Vocabulary
-from fleetwing.layers.experts import Experts
+from fleetwing.layers.experts import ExpertStack
 from fleetwing.layers.linear import Linear
 from fleetwing.layers.mlp import Mlp
-from fleetwing.layers.spec import ExpertsSpec
-from fleetwing.layers.weights import Weights
 from fleetwing.models.hf.passes import Link, Scoring
-from fleetwing.ops.experts import experts
 from fleetwing.ops.norm import Norm, rms_norm
 from fleetwing.ops.rope import rope_and_store
 
@@ -62,30 +59,13 @@ class SwappedMlp(nn.Module):
         return _like(self.mlp(_rows(x), None, None), x)
 
 
-class ExpertStack(Experts):
-    """The experts without their router."""
-
-    def __init__(self, weights: Weights, name: str, hidden: int, spec: ExpertsSpec) -> None:
-        nn.Module.__init__(self)
-        self.spec = spec
-        self.gate_up = weights.matrix(spec.count, 2 * spec.width, hidden)
-        self.down = weights.matrix(spec.count, hidden, spec.width)
-        stacks = self.gate_up[:, : spec.width], self.gate_up[:, spec.width :], self.down
-        for projection, stack in zip(spec.projections, stacks, strict=True):
-            for expert in range(spec.count):
-                weights.fill_from(f"{name}.{expert}.{projection}.weight", stack[expert])
-
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:  # type: ignore[override]
-        return experts(x, ids, weights, self.gate_up, self.down, self.spec.activation)
-
-
 class SwappedExperts(nn.Module):
     def __init__(self, stack: ExpertStack) -> None:
         super().__init__()
         self.stack = stack
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return self.stack(x.contiguous(), ids.int().contiguous(), weights.float().contiguous())
+        return self.stack.mix(x.contiguous(), ids.int().contiguous(), weights.float().contiguous())
 
 
 class SwappedAttention(nn.Module):
@@ -135,8 +115,9 @@ class Table:
 class SwappedEmbedding(nn.Module):
     def __init__(self, table: Table, link: Link, scale: float) -> None:
         super().__init__()
-        self.weight, vocabulary = table, table.vocabulary
-        self.link, self.vocabulary, self.scale = link, vocabulary, scale
+        self.weight, self.link, self.vocabulary, self.scale = table, link, table.vocabulary, scale
+        # A model takes its device and dtype from its parameters, and may have no other left.
+        self.anchor = nn.Parameter(torch.empty(0, dtype=table.dtype, device=table.device), False)
 
     def forward(self, ids: Tensor) -> Tensor:
         x = self.vocabulary(ids.flatten().int())

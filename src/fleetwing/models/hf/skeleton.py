@@ -76,8 +76,9 @@ def build(kind: Any, config: HfConfig, dtype: torch.dtype) -> HfModel:
         model = kind._from_config(
             copy.deepcopy(config), dtype=dtype, experts_implementation="eager"
         )
+    in_float32 = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
     for name, parameter in model.named_parameters():
-        if any(re.search(pattern, name) for pattern in model._get_dtype_plan(dtype)):
+        if any(re.search(pattern, name) for pattern in in_float32):
             parameter.data = parameter.data.float()
     return model.eval()
 
@@ -113,6 +114,8 @@ def allocate(modules: dict[str, nn.Module], weights: Weights) -> None:
     made: dict[nn.Parameter, nn.Parameter] = {}
     for prefix, module in modules.items():
         for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if not old.is_meta:
+                continue
             if old not in made:
                 tensor = weights.empty(*old.shape, dtype=old.dtype)
                 weights.fill_from(f"{prefix}.{name}".removeprefix("."), tensor)
