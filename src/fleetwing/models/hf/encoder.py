@@ -1,6 +1,7 @@
 """Stands between a vision model and its own image encoder, to count and to remember."""
 
 from collections import OrderedDict
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -12,7 +13,7 @@ from fleetwing.core.request import Request
 from fleetwing.models.hf.skeleton import HfModel
 
 CACHE_BYTES = 128 * 2**20
-UNUSED = ("last_hidden_state", "hidden_states", "attentions")
+UNUSED = ("hidden_states", "attentions")  # Of each layer of the tower, and many times the size.
 
 
 class ImageEncoder:
@@ -66,9 +67,11 @@ class ImageEncoder:
     def _run(self, args: Any, kwargs: Any) -> tuple[Any, int]:
         output = self._encode(*args, **kwargs)
         self.encoded += 1
-        if getattr(output, "pooler_output", None) is not None:
-            output = type(output)(**{k: v for k, v in vars(output).items() if k not in UNUSED})
-        return output, sum(x.nbytes for x in tree_leaves(output) if isinstance(x, Tensor))
+        held = output
+        if hasattr(output, "pooler_output"):
+            held = vars(output) | dict.fromkeys(UNUSED)
+            output = SimpleNamespace(**held)
+        return output, sum(x.nbytes for x in tree_leaves(held) if isinstance(x, Tensor))
 
 
 def refusal(error: Exception) -> RequestError:
