@@ -12,6 +12,8 @@ from fleetwing.layers.spec import RopeSpec
 
 def rope_table(spec: RopeSpec, length: int, device: torch.device) -> Tensor:
     """[length, dim] in float32: cosines, then sines."""
+    if device.type == "meta":  # Arithmetic there imports torch's compiler, which takes seconds.
+        return torch.empty(length, spec.dim, device=device)
     frequencies = 1.0 / spec.theta ** (torch.arange(0, spec.dim, 2).float() / spec.dim)
     frequencies, gain = SCALINGS[spec.kind](frequencies, spec)
     angles = torch.arange(length, device=device).float()[:, None] * frequencies.to(device)
