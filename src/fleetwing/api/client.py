@@ -52,7 +52,7 @@ class EngineClient:
             raise EngineUnavailable(self.fault)
         if not self.router.open:
             self._heard_at = time.monotonic()
-        if not self._link.send(Add(self.router.admit(job))):
+        if not self._link.send(Add.of(self.router.admit(job))):
             self.router.drop(job, EngineUnavailable("The engine's process has ended."))
         return Ticket(self, job, loop)
 

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _PLAIN = ChatPrompt("", [], None, None, frozenset(), frozenset())
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "multi_modal_data", "cache_salt"}
 _LONGEST_SALT = 1024
+_TOKEN_BYTES = 48  # An integer object, its place in a list, and the scheduler's copy.
 
 
 class Intake:
@@ -91,16 +92,15 @@ class Intake:
                 raise RequestError("Images go with a text prompt, not token ids.", field="prompt")
             else:
                 ids = body
-            prompt = Prompt(self.token_ids(ids), body if isinstance(body, str) else None, [])
-            self._add(job, prompt, images, own_salt or salt, extras, "prompt")
+            text = body if isinstance(body, str) else None
+            self._add(job, ids, text, images, own_salt or salt, extras, "prompt")
         return job
 
     def chat(self, chat: Conversation, params: SamplingParams, *, salt: str = "") -> Job:
         job = _new_job(params)
         made = self.render(chat, job.params)
         ids, images = self.encode(made.text, made.images, special=False, field="messages")
-        prompt = Prompt(self.token_ids(ids, "messages"), made.text, [])
-        self._add(job, prompt, images, salt, made, "messages")
+        self._add(job, ids, made.text, images, salt, made, "messages")
         return job
 
     def render(self, chat: Conversation, params: SamplingParams | None = None) -> ChatPrompt:
@@ -147,14 +147,16 @@ class Intake:
     def _add(
         self,
         job: Job,
-        prompt: Prompt,
+        ids: Any,
+        text: str | None,
         images: Images | None,
         salt: Any,
         extras: ChatPrompt,
         field: str,
     ) -> None:
         params, rules = job.params, self._rules
-        max_tokens = self._room(len(prompt.ids), params, field)
+        ids = self.token_ids(ids, field)
+        max_tokens = self._room(len(ids), params, field)
         if extras.grammar and params.min_tokens:
             raise RequestError(
                 "min_tokens cannot be combined with a schema or a grammar, which may end sooner.",
@@ -166,11 +168,13 @@ class Intake:
         check_unicode(salt)
         stop_ids = rules.stop_ids(params)
         scored = rules.logprobs(params.prompt_logprobs, "prompt_logprobs")
-        job.prompts.append(prompt)
+        job.prompts.append(prompt := Prompt(ids, text))
+        job.size += _TOKEN_BYTES * len(ids) + len(extras.grammar or "") * params.n
+        job.size += sum(len(array.data) for array in images.inputs.values()) if images else 0
         for index in range(params.n):
             request = Request(
                 id=next(self._ids),
-                prompt=prompt.ids,
+                prompt=ids,
                 max_tokens=max_tokens,
                 sampling=rules.sampling(params, index, extras.banned),
                 min_tokens=params.min_tokens,

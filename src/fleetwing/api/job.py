@@ -1,9 +1,9 @@
 """A call's requests while they run: what each has generated, and what its reader has yet to see."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import cached_property
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from fleetwing.core.errors import FleetwingError
 from fleetwing.core.output import TokenLogprobs
@@ -14,14 +14,18 @@ from fleetwing.text.formats import ReplyParser
 from fleetwing.text.formats.events import Event, Text
 
 
-@dataclass(slots=True)
 class Prompt:
     """Shared by its `n` choices."""
 
-    ids: list[int]
-    text: str | None
-    logprobs: list[TokenLogprobs]  # From position 1 on.
-    cached: int = 0  # Tokens that the prefix cache supplied.
+    def __init__(self, ids: list[int], text: str | None) -> None:
+        self.text, self.length = text, len(ids)
+        self.logprobs: list[TokenLogprobs] = []  # From position 1 on.
+        self.cached = 0  # Tokens that the prefix cache supplied.
+        self._packed = msgpack.encode(ids)  # A tenth of a list's size, and seldom read again.
+
+    @cached_property
+    def ids(self) -> list[int]:
+        return msgpack.decode(self._packed)
 
 
 class Delta(Struct):
@@ -122,6 +126,7 @@ class Job:
         self.prompts: list[Prompt] = []
         self.choices: list[Choice] = []
         self.requests: list[Request] = []  # Emptied once the engine has them.
+        self.size = 0  # Bytes that the engine holds for its prompts and images.
         self.unfinished = 0
         self.submitted_at = 0.0
         self.streamed = False
@@ -130,7 +135,7 @@ class Job:
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(prompt.ids) for prompt in self.prompts)
+        return sum(prompt.length for prompt in self.prompts)
 
     @property
     def cached_tokens(self) -> int:

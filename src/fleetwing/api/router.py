@@ -12,11 +12,13 @@ from fleetwing.core.request import Request
 class Router:
     def __init__(self) -> None:
         self.open: dict[int, Choice] = {}  # By request id.
+        self.size = 0  # Of the unfinished jobs together.
         self.tally = Tally()
 
     def admit(self, job: Job) -> list[Request]:
         """Follow a job, and return the requests to give the engine."""
         job.submitted_at, job.unfinished = time.monotonic(), len(job.choices)
+        self.size += job.size
         for choice in job.choices:
             self.open[choice.id] = choice
         requests, job.requests = job.requests, []
@@ -31,7 +33,7 @@ class Router:
                 tally.queue_time.observe(now - choice.job.submitted_at)
                 if choice.first:
                     choice.prompt.cached = cached
-                    tally.prompt_tokens += len(choice.prompt.ids)
+                    tally.prompt_tokens += choice.prompt.length
         for request_id, entries in step.prompt_logprobs.items():
             if choice := find(request_id):
                 choice.prompt.logprobs += entries
@@ -94,10 +96,11 @@ class Router:
         choice.finish_reason, choice.error = reason, error
         job.error = job.error or error
         job.unfinished -= 1
+        self.size -= 0 if job.unfinished else job.size
         tally.finished[reason] += 1
         if reason in ("stop", "length"):
             tally.total_time.observe(time.monotonic() - job.submitted_at)
-            tally.prompt_size.observe(len(choice.prompt.ids))
+            tally.prompt_size.observe(choice.prompt.length)
             tally.output_size.observe(count)
             if count > 1:
                 tally.per_token.observe(

@@ -11,6 +11,7 @@ import numpy as np
 from fleetwing.core.config import Config
 from fleetwing.core.errors import RequestError
 from fleetwing.core.request import Request
+from fleetwing.text.tokenizer import tokenizer_folder
 from fleetwing.text.vocabulary import load_vocabulary
 
 if TYPE_CHECKING:
@@ -37,6 +38,10 @@ class Grammars:
 
     def __contains__(self, request_id: int) -> bool:
         return request_id in self._matchers or request_id in self._pending
+
+    def preload(self) -> None:
+        """Read the vocabulary now, since doing so for the first grammar would pause the loop."""
+        self._pool.submit(self._compiler.preload)
 
     def add(self, request: Request) -> None:
         assert request.grammar is not None
@@ -94,25 +99,45 @@ class _Compiler:
     def __init__(self, config: Config, vocab_size: int) -> None:
         self._config, self._vocab_size = config, vocab_size
         self._lock = threading.Lock()
-        self._vocabulary: LLTokenizer | None = None
+        self._vocabulary: LLTokenizer | str | None = None  # Or why there is none.
         self._cache: OrderedDict[str, LLMatcher] = OrderedDict()
         self.end_ids: frozenset[int] = frozenset()
         self.words = -(-vocab_size // 32)
 
-    def matcher(self, grammar: str) -> "LLMatcher":
-        from llguidance import LLExecutor, LLMatcher, LLParserLimits
+    def preload(self) -> None:
+        config = self._config
+        if config.text.skip_tokenizer_init:
+            return
+        if (tokenizer_folder(config) / "tokenizer.json").exists():  # Else it takes Transformers.
+            self._load()
+
+    def _load(self) -> "LLTokenizer":
+        from llguidance import LLExecutor
 
         with self._lock:
             if self._vocabulary is None:
-                self._vocabulary = load_vocabulary(self._config, self._vocab_size)
-                self.end_ids = frozenset(self._vocabulary.eos_tokens)
-                self.words = -(-self._vocabulary.vocab_size // 32)
-                self.executor = LLExecutor()
+                try:
+                    self._vocabulary = load_vocabulary(self._config, self._vocab_size)
+                except RequestError as error:
+                    self._vocabulary = str(error)
+                else:
+                    self.end_ids = frozenset(self._vocabulary.eos_tokens)
+                    self.words = -(-self._vocabulary.vocab_size // 32)
+                    self.executor = LLExecutor()
+        if isinstance(self._vocabulary, str):
+            raise RequestError(self._vocabulary)
+        return self._vocabulary
+
+    def matcher(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher, LLParserLimits
+
+        vocabulary = self._load()
+        with self._lock:
             if grammar in self._cache:
                 self._cache.move_to_end(grammar)
                 return self._cache[grammar].deep_copy()
         limits = LLParserLimits(verbose_errors=False)  # Verbose ones quote the output.
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=limits)
+        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some faults show only here, and the first mask is the dearest.
         if matcher.is_error():
             raise RequestError(_failure(matcher))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fleetwing.engine.engine import Engine
 
 _HEARTBEAT = 0.25  # Seconds of steps without output, after which the engine reports anyway.
+_QUIET = 1.0  # Seconds without a first request, after which there is time to prepare.
 _GRACE = 3.0  # Seconds to close the engine in, once the parent has gone.
 
 
@@ -43,7 +44,7 @@ def serve(engine: "Engine", link: Link) -> None:
 def _obey(engine: "Engine", link: Link) -> None:
     command = link.receive()
     if isinstance(command, Add):
-        for request in command.requests:
+        for request in command.unpacked():
             engine.add(request)
     else:
         for request_id in command.ids:
@@ -62,6 +63,8 @@ def _run(config: Config, link: Link) -> None:
         gc.freeze()
         gc.set_threshold(20_000, 20, 20)
         link.send(Ready(engine.info, engine.stats))
+        if not link.wait(_QUIET):
+            engine.grammars.preload()
         serve(engine, link)
     finally:
         engine.close()

@@ -1,10 +1,13 @@
 """The messages between the front end and the engine's process, and the sockets that carry them."""
 
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import msgspec
 import zmq
 from msgspec import Struct
+from msgspec.structs import replace
 
 from fleetwing.core.output import EngineInfo, Stats, StepOutput
 from fleetwing.core.request import Request
@@ -12,6 +15,24 @@ from fleetwing.core.request import Request
 
 class Add(Struct, tag=0, array_like=True):
     requests: list[Request]
+
+    @classmethod
+    def of(cls, requests: list[Request]) -> "Add":
+        """Choices of one prompt send it, and its images, once: an empty prompt means "the same"."""
+        packed = requests[:1]
+        for before, request in pairwise(requests):
+            same = request.prompt is before.prompt and request.images is before.images
+            packed.append(replace(request, prompt=[], images=None) if same else request)
+        return cls(packed)
+
+    def unpacked(self) -> Iterator[Request]:
+        source = self.requests[0]
+        for request in self.requests:
+            if request.prompt:
+                source = request
+                yield request
+            else:
+                yield replace(request, prompt=source.prompt, images=source.images)
 
 
 class Abort(Struct, tag=1, array_like=True):

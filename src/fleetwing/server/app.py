@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fleetwing.core.errors import FleetwingError
 from fleetwing.server.bodies import Receiver, decode
@@ -43,16 +43,25 @@ def build_app(service: Service) -> ASGIApp:
     # FastAPI's documentation pages would fetch scripts from elsewhere.
     app = FastAPI(title="Fleetwing", version=_version(), docs_url=None, redoc_url=None)
     receiver = Receiver(service.settings.max_body_bytes)
-    for endpoint in ENDPOINTS.values():
-        route = _post_route(service, receiver, endpoint)
-        app.add_api_route(endpoint.path, route, methods=["POST"], summary=endpoint.summary)
+    posts = {path: _post_route(service, receiver, entry) for path, entry in ENDPOINTS.items()}
+    for path, route in posts.items():
+        app.add_api_route(path, route, methods=["POST"], summary=ENDPOINTS[path].summary)
     _add_status_routes(app, service)
     for path, (name, kind) in _PAGE.items():
         app.add_route(path, partial(_page_file, name, kind), ["GET"], name, False)
     for failure in (HttpError, FleetwingError, HTTPException, Exception):
         app.add_exception_handler(failure, _error_response)
     app.openapi = partial(_with_bodies, app.openapi)  # type: ignore[method-assign]
-    gate: ASGIApp = Gate(app, service.settings.api_key, {"/health", *_PAGE})
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        """The POST routes use nothing of FastAPI's stack, which costs more than they do."""
+        if scope.get("method") == "POST" and scope["path"] in posts:
+            response = await posts[scope["path"]](Request(scope, receive))
+            await response(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    gate: ASGIApp = Gate(dispatch, service.settings.api_key, {"/health", *_PAGE})
     if origins := service.settings.allowed_origins:
         exposed = ["x-request-id", "retry-after"]
         return CORSMiddleware(gate, origins, ["GET", "POST"], ["*"], expose_headers=exposed)

@@ -99,7 +99,7 @@ class Exchange(Response):
         while job.error is None:
             # A slow reader finds several tokens waiting, and gets them as one chunk.
             for choice in job.choices:
-                unscored = scored and len(choice.prompt.logprobs) < len(choice.prompt.ids) - 1
+                unscored = scored and len(choice.prompt.logprobs) < choice.prompt.length - 1
                 if choice.has_news and not unscored:
                     data += answer.delta(choice, choice.read())
             if not job.unfinished:

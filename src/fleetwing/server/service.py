@@ -46,15 +46,14 @@ class Service:
         limits.check_params(params, self.settings.max_logprobs)
         return self.intake.chat(chat, params, salt=salt)
 
-    def check_room(self, sequences: int = 1) -> None:
+    def submit(self, job: Job) -> Ticket:
         if self.draining:
             raise HttpError(503, "The server is shutting down.")
-        held = len(self.client.router.open)
-        if held and held + sequences > self.capacity:
+        router = self.client.router
+        held = len(router.open)
+        crowded = held + len(job.choices) > self.capacity
+        if held and (crowded or router.size + job.size > limits.MAX_QUEUED_BYTES):
             raise HttpError(429, f"The queue is full, with {held:,} sequences. Try again shortly.")
-
-    def submit(self, job: Job) -> Ticket:
-        self.check_room(len(job.choices))
         return self.client.submit(job)
 
     async def off_loop(self, work: Callable[[], T], size: int = 0, *, slow: bool = False) -> T:

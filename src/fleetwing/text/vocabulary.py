@@ -1,23 +1,33 @@
 """The model's vocabulary as llguidance needs it, read without Transformers where that can be."""
 
+import codecs
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+import msgspec
 
 from fleetwing.core.config import Config
 from fleetwing.core.errors import RequestError
-from fleetwing.core.hub import fetch, read_json
+from fleetwing.core.hub import read_json
 from fleetwing.text.generation import GenerationDefaults
+from fleetwing.text.tokenizer import tokenizer_folder
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
+_ADDED = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+
 
 def load_vocabulary(config: Config, size: int) -> "LLTokenizer":
-    """`size` is the model's, which may be above or below the tokenizer's."""
+    """`size` is the model's, which may be above or below the tokenizer's.
+
+    Holds the interpreter's lock for about a second per 150,000 tokens.
+    """
     from llguidance import LLTokenizer
 
-    source, end_ids = _tokenizer_json(config)
-    end_ids |= GenerationDefaults.load(config.model).end_ids
-    ends = sorted(token for token in end_ids if 0 <= token < size)
+    source, own_end = _tokenizer_json(tokenizer_folder(config), config.model.trust_remote_code)
+    end_ids = {own_end, *GenerationDefaults.load(config.model).end_ids}
+    ends = sorted(token for token in end_ids if token is not None and 0 <= token < size)
     if not ends:
         raise RequestError("The model has no end token, so nothing could end a grammar.")
     try:
@@ -32,35 +42,27 @@ def load_vocabulary(config: Config, size: int) -> "LLTokenizer":
         ) from None
 
 
-def _tokenizer_json(config: Config) -> tuple[str, set[int]]:
+def _tokenizer_json(folder: Path, trust_remote_code: bool) -> tuple[str, int | None]:
     """The tokenizer in the `tokenizers` library's format, and its own end token if it has one."""
-    from tokenizers import AddedToken, Tokenizer
-
-    name = config.text.tokenizer or config.model.model
-    folder = fetch(name, None if config.text.tokenizer else config.model.revision)
+    path = folder / "tokenizer_config.json"
+    settings = read_json(path) if path.exists() else {}
     if (folder / "tokenizer.json").exists():
-        backend = Tokenizer.from_buffer((folder / "tokenizer.json").read_bytes().lstrip(_BOM))
-        path = folder / "tokenizer_config.json"
-        settings = read_json(path) if path.exists() else {}
-        added = settings.get("added_tokens_decoder", {})
-        for key in sorted(added, key=int):
-            if backend.id_to_token(int(key)) is None:
-                special = added[key].get("special", False)
-                backend.add_tokens([AddedToken(added[key]["content"], special=special)])
-        end = settings.get("eos_token")
-        end = end["content"] if isinstance(end, dict) else end
+        data = (folder / "tokenizer.json").read_bytes().removeprefix(codecs.BOM_UTF8)
     else:
         from transformers import AutoTokenizer
 
-        trust = config.model.trust_remote_code
-        converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+        converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         if not hasattr(converted, "backend_tokenizer"):
             raise RequestError("Structured output needs a model that has a tokenizer.json.")
-        backend, end = converted.backend_tokenizer, converted.eos_token
-    backend.no_padding()
-    backend.no_truncation()
-    end_id = backend.token_to_id(end) if end else None
-    return backend.to_str(), set() if end_id is None else {end_id}
-
-
-_BOM = b"\xef\xbb\xbf"
+        data = converted.backend_tokenizer.to_str().encode()
+    sections = msgspec.json.decode(data, type=dict[str, msgspec.Raw])  # The big ones stay as text.
+    listed = msgspec.json.decode(sections.get("added_tokens", b"[]"))
+    added = {token["id"]: token for token in listed}
+    for key, token in settings.get("added_tokens_decoder", {}).items():
+        added.setdefault(int(key), {**_ADDED, **token, "id": int(key)})
+    tokens = [added[token_id] for token_id in sorted(added)]
+    end = settings.get("eos_token")
+    end = end["content"] if isinstance(end, dict) else end
+    changes = {"added_tokens": tokens, "padding": None, "truncation": None}
+    end_id = next((token["id"] for token in tokens if token["content"] == end), None)
+    return msgspec.json.encode({**sections, **changes}).decode(), end_id
