@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -146,37 +147,30 @@ def test_what_a_family_cannot_honour_passes_to_transformers_code(tmp_path, log):
         model.engine(model_impl="native")
 
 
-def test_the_native_engine_never_imports_transformers(tiny_llama):
+def test_the_native_engine_imports_neither_transformers_nor_the_compiler(tiny_llama):
     code = (
         "import sys; from fleetwing.core.config import Config; "
         "from fleetwing.engine.engine import Engine; "
         "Engine(Config.from_options(sys.argv[1], skip_tokenizer_init=True, enforce_eager=True)); "
-        "sys.exit('transformers' in sys.modules)"
+        "sys.exit('transformers' in sys.modules or 'torch._dynamo' in sys.modules)"
     )
 
     subprocess.run([sys.executable, "-c", code, tiny_llama.folder], check=True)
 
 
-PLUGIN = """
-from dataclasses import replace
-
-from fleetwing.models.families.llama import llama, with_attention
+GUIDE = Path(__file__).parents[2] / "docs" / "adding-a-model.md"
 
 
-def granite(config):
-    spec = with_attention(llama(config), scale=config["attention_multiplier"])
-    return replace(spec, embedding_scale=config["embedding_multiplier"])
-"""
-
-
-def test_another_package_adds_a_family(tmp_path, monkeypatch):
+def test_another_package_adds_the_family_that_the_docs_show(tmp_path, monkeypatch):
     record = tmp_path / "site" / "my_models-1.0.dist-info"
     record.mkdir(parents=True)
     (record / "METADATA").write_text("Name: my-models\nVersion: 1.0\n")
     (record / "entry_points.txt").write_text(
         "[fleetwing.models]\ngranite = my_models:granite\nolmo = my_models:absent\n"
     )
-    (record.parent / "my_models.py").write_text(PLUGIN)
+    (record.parent / "my_models.py").write_text(
+        GUIDE.read_text().split("```")[1].removeprefix("python")
+    )
     monkeypatch.syspath_prepend(record.parent)
     model = tiny.build(
         tmp_path / "model", "granite", attention_multiplier=0.4, embedding_multiplier=3.0

@@ -1,10 +1,12 @@
 """One step's inputs, as a model gets them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from fleetwing.ops.attention import CacheView, Layout
+from fleetwing.ops.quantized import Rows
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,6 @@ class Batch:
     ids: Tensor
     positions: Tensor
     rows: Tensor  # Padding has a row of its own, after the last real one.
-    caches: list[tuple[Tensor, CacheView]]  # In the order of the model's `cache_specs`.
+    caches: Sequence[tuple[Rows, CacheView]]  # In the order of the model's `cache_specs`.
     keep: Tensor | None  # The tokens whose hidden states are wanted; None is all.
     layout: Layout | None  # None while a step is being captured, since its replays will differ.

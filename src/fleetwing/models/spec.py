@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
-from typing import Any
+from typing import Any, TypeVar
 
 from fleetwing.core.errors import ModelError
 from fleetwing.layers.spec import AttentionSpec, ExpertsSpec, MlpSpec, NormSpec
@@ -36,11 +36,12 @@ class DecoderSpec:
 
 
 Family = Callable[[HubConfig], DecoderSpec]
+F = TypeVar("F", bound=Family)
 FAMILIES: dict[str, Family] = {}
 
 
-def family(model_type: str) -> Callable[[Family], Family]:
-    def register(describe: Family) -> Family:
+def family(model_type: str) -> Callable[[F], F]:
+    def register(describe: F) -> F:
         FAMILIES[model_type] = describe
         return describe
 

@@ -6,7 +6,7 @@ from fleetwing.layers.spec import NormSpec
 from fleetwing.models.families.llama import llama, read_rope, with_attention, with_windows
 from fleetwing.models.spec import DecoderSpec, HubConfig, family
 
-SHARED = {
+SHARED: HubConfig = {
     "head_dim": 256,
     "hidden_activation": "gelu_pytorch_tanh",
     "num_key_value_heads": 4,
@@ -15,12 +15,12 @@ SHARED = {
     "sliding_window": 4096,
     "tie_word_embeddings": True,
 }
-GEMMA2 = SHARED | {
+GEMMA2: HubConfig = SHARED | {
     "attn_logit_softcapping": 50.0,
     "final_logit_softcapping": 30.0,
     "max_position_embeddings": 8192,
 }
-GEMMA3 = SHARED | {
+GEMMA3: HubConfig = SHARED | {
     "max_position_embeddings": 131072,
     "rope_local_base_freq": 1e4,
     "rope_theta": 1e6,

@@ -10,7 +10,7 @@ from fleetwing.models.checkpoint import Tensors
 from fleetwing.models.families.llama import activation
 from fleetwing.models.spec import DecoderSpec, HubConfig, LayerSpec, family
 
-DEFAULTS = {
+DEFAULTS: HubConfig = {
     "activation_function": "gelu_new",
     "hidden_size": 768,
     "layer_norm_epsilon": 1e-5,
@@ -62,7 +62,7 @@ def gpt2(config: HubConfig) -> DecoderSpec:
 
 
 def _rename(tensors: Tensors) -> Tensors:
-    renamed = {}
+    renamed: Tensors = {}
     for name, stored in tensors.items():
         if name.endswith(MASKS):
             continue

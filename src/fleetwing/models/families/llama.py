@@ -8,7 +8,7 @@ from fleetwing.layers.rope import SCALINGS
 from fleetwing.layers.spec import AttentionSpec, MlpSpec, NormSpec, RopeSpec
 from fleetwing.models.spec import DecoderSpec, HubConfig, LayerSpec, family
 
-DEFAULTS = {
+DEFAULTS: HubConfig = {
     "hidden_act": "silu",
     "max_position_embeddings": 2048,
     "rms_norm_eps": 1e-6,
@@ -71,7 +71,7 @@ def read_rope(config: HubConfig, head_dim: int, share: float = 1.0) -> RopeSpec:
     options[key] = config.get(key) or options.get(key) or length
     if kind in ("yarn", "longrope") and options.get("factor") is None:
         options["factor"] = length / options[key]
-    theta = options.get("rope_theta", config["rope_theta"])
+    theta = options.get("rope_theta") or config["rope_theta"]
     return RopeSpec(int(head_dim * share), theta, kind, options)
 
 

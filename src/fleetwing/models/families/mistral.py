@@ -3,7 +3,7 @@
 from fleetwing.models.families.llama import llama, with_windows
 from fleetwing.models.spec import DecoderSpec, HubConfig, family
 
-DEFAULTS = {"max_position_embeddings": 131072, "sliding_window": 4096}
+DEFAULTS: HubConfig = {"max_position_embeddings": 131072, "sliding_window": 4096}
 
 
 @family("mistral")

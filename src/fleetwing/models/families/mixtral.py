@@ -6,7 +6,7 @@ from fleetwing.layers.spec import ExpertsSpec
 from fleetwing.models.families.llama import activation, llama, with_attention
 from fleetwing.models.spec import DecoderSpec, HubConfig, family
 
-DEFAULTS = {
+DEFAULTS: HubConfig = {
     "max_position_embeddings": 131072,
     "num_key_value_heads": 8,
     "rms_norm_eps": 1e-5,

@@ -7,7 +7,7 @@ from fleetwing.models.checkpoint import Tensors
 from fleetwing.models.families.llama import llama, rope_options, rotary_share, with_attention
 from fleetwing.models.spec import DecoderSpec, HubConfig, family
 
-DEFAULTS = {
+DEFAULTS: HubConfig = {
     "max_position_embeddings": 4096,
     "original_max_position_embeddings": 4096,
     "rms_norm_eps": 1e-5,

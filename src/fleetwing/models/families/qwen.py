@@ -6,7 +6,11 @@ from fleetwing.layers.spec import ExpertsSpec, MlpSpec
 from fleetwing.models.families.llama import activation, llama, with_attention, with_windows
 from fleetwing.models.spec import DecoderSpec, HubConfig, family
 
-DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+DEFAULTS: HubConfig = {
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
 
 
 @family("qwen2")

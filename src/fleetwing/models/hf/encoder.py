@@ -50,7 +50,7 @@ class ImageEncoder:
         request, self._request = self._request, None
         assert request and request.images
         key = (request.cache_salt, *request.images.digests)
-        output, size = self._recent.pop(key, None) or self._run(args, kwargs)
+        output, size = self._recent.pop(key) if key in self._recent else self._run(args, kwargs)
         parts = tree_leaves(getattr(output, "pooler_output", output))
         made = sum(part.shape[:-1].numel() for part in parts)
         if made != (places := sum(map(len, request.images.positions))):

@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,7 @@ from fleetwing.core.request import Request
 from fleetwing.layers.batch import Batch
 from fleetwing.layers.weights import Weights
 from fleetwing.models.hf.encoder import ImageEncoder, refusal
-from fleetwing.models.hf.skeleton import HfModel, set_attention, text_configs
+from fleetwing.models.hf.skeleton import HfModel, any_length, set_attention, text_configs
 from fleetwing.models.model import Model
 
 log = logging.getLogger(__name__)
@@ -45,14 +46,16 @@ class Fallback(Model):
         self.model, self.max_length, self.steady_length = model, max_length, steady_length
         self.dtype, self.device, self.weight_bytes = weights.dtype, weights.device, weights.nbytes
         self.cache_specs = []
+        self._rounding = 1e-3 if self.dtype == torch.float32 else 0.1
         self._keywords = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in CACHE_NAMES if name in self._keywords), None)
+        self._told_positions = True
         self._rows: dict[int, Row] = {}
         self.encoder = ImageEncoder.of(model, self.dtype, self.device)
         self.accepts_images = self.encoder is not None
         self._choose_attention()
-        if self._cache_name and not self._caches_hold():
-            self._cache_name = None
+        if self._cache_name:
+            self._choose_decoding()
         if self._cache_name is None:
             log.warning(
                 "The model has no cache that requests can keep apart: each token reruns all."
@@ -107,6 +110,8 @@ class Fallback(Model):
             row.tokens.append(token)
             if row.cache is None or len(row.tokens) - 1 == self.steady_length:
                 self._restart(row)
+            elif not self._told_positions:
+                self._call(row, [token], 1)
             else:
                 position = len(row.tokens) - 1 + row.shift
                 positions = torch.tensor([[position]], device=self.device)
@@ -134,7 +139,8 @@ class Fallback(Model):
         if name and row.cache is not None:
             inputs[name] = row.cache
         inputs |= self._accepted(use_cache=name is not None, logits_to_keep=keep)
-        output = self.model(input_ids=torch.tensor([ids], device=self.device), **inputs)
+        with any_length():
+            output = self.model(input_ids=torch.tensor([ids], device=self.device), **inputs)
         row.cache = getattr(output, name, None) if name else None
         row.logits = output.logits[0, -keep:].clone()
 
@@ -158,22 +164,34 @@ class Fallback(Model):
         set_attention(configs, "eager")
         (defined,) = self._follow([TRIAL], len(TRIAL))
         capped = any(getattr(config, "attn_logit_softcapping", None) for config in configs)
-        if not capped and self._alike(fast, defined):
+        if not capped and _distance(fast, defined) <= self._rounding:
             set_attention(configs, "sdpa")
 
-    def _alike(self, got: Tensor, wanted: Tensor) -> bool:
-        rounding = 1e-3 if self.dtype == torch.float32 else 0.1
-        return not (got - wanted).square().mean().sqrt() > rounding * wanted.std()
+    def _choose_decoding(self) -> None:
+        """Some models must be told a token's position, and some count in their own way."""
+        (whole,) = self._follow([TRIAL], len(TRIAL))
+        errors = {}
+        for told in (True,) if hasattr(self.model.base_model, "rope_deltas") else (True, False):
+            self._told_positions = told
+            errors[told] = self._cache_error(whole)
+        self._told_positions = min(errors, key=errors.__getitem__)
+        if errors[self._told_positions] > self._rounding:
+            self._cache_name = None
 
-    def _caches_hold(self) -> bool:
-        """Whether a cache gives what recomputing does, and holds all of its request's state."""
-        first, second = TRIAL, TRIAL[::-1]
-        (whole,) = self._follow([first], len(first))
+    def _cache_error(self, whole: Tensor) -> float:
+        """How far a cache is from recomputing; infinite if it lacks part of its request's state."""
         try:
-            (alone,) = self._follow([first], 4)
-            by_turns, _ = self._follow([first, second], 4)
+            (alone,) = self._follow([TRIAL], 4)
+            by_turns, _ = self._follow([TRIAL, TRIAL[::-1]], 4)
         except Exception:
             log.debug("The model fails on its own cache.", exc_info=True)
-            return False
-        mixed = (by_turns - alone).abs().max() > 1e-3 * whole.std()
-        return not mixed and self._alike(alone, whole)
+            return math.inf
+        return (
+            math.inf
+            if _distance(by_turns, alone) > self._rounding / 10
+            else _distance(alone, whole)
+        )
+
+
+def _distance(got: Tensor, wanted: Tensor) -> float:
+    return float((got - wanted).square().mean().sqrt() / wanted.std())

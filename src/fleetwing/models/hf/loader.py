@@ -24,6 +24,7 @@ from fleetwing.models.hf.skeleton import (
     HfConfig,
     HfModel,
     allocate,
+    any_length,
     build,
     find_classes,
     saved_buffers,
@@ -48,7 +49,8 @@ def load_transformers(
     try:
         loading = _Loading(config, hub_config, weights, free_bytes)
         try:
-            model = loading.converted()
+            with any_length():
+                model = loading.converted()
             log.info(f"Model path: transformers. {why} It passed the equivalence check.")
             return model
         except Unconvertible as error:

@@ -21,6 +21,7 @@ from fleetwing.layers.batch import Batch
 from fleetwing.models.hf import hook
 from fleetwing.models.hf.encoder import ImageEncoder, refusal
 from fleetwing.models.hf.passes import Link, Mask, PagedPass, WholePass
+from fleetwing.models.hf.skeleton import any_length
 from fleetwing.ops.attention import Layout
 
 MAX_ROWS = 2**16
@@ -55,7 +56,8 @@ class Pictures:
 
     def admit(self, row: int, request: Request) -> None:
         try:
-            prompt = self._read(request)
+            with any_length():
+                prompt = self._read(request)
         except Exception as error:
             raise refusal(error) from error
         self._prompts[row] = prompt

@@ -9,6 +9,7 @@ from typing import Any
 from fleetwing.models.hf.skeleton import SENSES, HfConfig
 
 VOCABULARY, HEADS, SPAN = 256, 4, 8
+TRAINED = "original_max_position_embeddings"
 WIDTH = ("hidden_size", "n_embd", "d_model")
 QUERY_HEADS = ("num_attention_heads", "n_head", "n_heads", "attention_heads", "num_heads")
 # The most that a field may hold, by its name. The first match decides.
@@ -67,7 +68,11 @@ def _fewer_heads(name: str, value: Any, heads: int) -> Any:
 
 def _limit(name: str, value: Any) -> Any:
     if isinstance(value, dict) and not SENSES.search(name):
-        return {key: _limit(str(key), item) for key, item in value.items()}
+        new = {key: _limit(str(key), item) for key, item in value.items()}
+        # Some models scale their queries past this length. Longrope's context ends there.
+        if new.get("rope_type", "longrope") != "longrope" and new.get(TRAINED):
+            new[TRAINED] = SPAN
+        return new
     if isinstance(value, list):
         return [_limit(name, item) for item in value]
     if type(value) not in (int, float):

@@ -4,11 +4,13 @@ import copy
 import re
 import threading
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto as auto
 
@@ -66,7 +68,7 @@ def build(kind: Any, config: HfConfig, dtype: torch.dtype) -> HfModel:
     """Parameters are on the meta device. Buffers are real, since no checkpoint restores them."""
     thread = threading.get_ident()
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta or threading.get_ident() != thread:
             return None
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
@@ -107,6 +109,13 @@ def text_configs(model: HfModel) -> list[HfConfig]:
 def set_attention(configs: list[HfConfig], name: str) -> None:
     for config in configs:
         config._attn_implementation_internal = name  # The property would reach the towers too.
+
+
+def any_length() -> AbstractContextManager[None]:
+    """SDPA without cuDNN, which spends a third of a second planning for each new length."""
+    return sdpa_kernel(
+        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    )
 
 
 def allocate(modules: dict[str, nn.Module], weights: Weights) -> None:
