@@ -28,7 +28,7 @@ DEFAULT_SERVER = [
     *("--kv-cache-tokens", "1536", "--hf-overrides", json.dumps(SHRUNK)),
 ]
 HUNG_SECONDS = 120
-GROWTH = 0.05  # Of resident memory, over the second half of the run.
+GROWTH = 0.02  # Of resident memory, between the first half of the run and its end.
 BAD = [
     b'{"prompt": "a',
     b'{"prompt": [1, -1]}',
@@ -179,8 +179,8 @@ async def soak(
                 f"{sent.total():,} requests, {memory[-1]} MiB, {len(faults)} faults",
                 file=sys.stderr,
             )
-    # The allocator's own swings are larger than a slow leak's, so compare peaks.
-    if max(memory[5:]) > (1 + GROWTH) * max(memory[:5]):
+    # The allocator's spikes pass. A leak lifts even the lowest readings above the earlier peak.
+    if min(memory[-3:]) > (1 + GROWTH) * max(memory[:5]):
         faults.append("memory grew")
     return {
         "requests": sent,

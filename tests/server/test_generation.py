@@ -60,6 +60,16 @@ def test_text_and_logprobs_match_transformers(live, model, stream):
         assert choice["logprobs"]["text_offset"][len(ids)] == len(PROMPT)
 
 
+def test_a_long_scored_prompt_streams_as_it_answers_whole(live):
+    fields = {"prompt": [7, 8, 9] * 200, "max_tokens": 30, "echo": True, "logprobs": 1, "n": 2}
+    whole, streamed = (
+        complete(live, stream, ignore_eos=True, **fields) for stream in (False, True)
+    )
+    for ours, theirs in zip(streamed, whole, strict=True):
+        assert ours["logprobs"]["tokens"] == theirs["logprobs"]["tokens"]
+        assert (len(ours["logprobs"]["tokens"]), ours["finish_reason"]) == (630, "length")
+
+
 def test_scoring_alone(live, model, stream):
     (choice,) = complete(live, stream, prompt=[5, 6, 7], max_tokens=0, prompt_logprobs=0)
     want = model.logits([5, 6, 7]).log_softmax(-1)

@@ -40,6 +40,7 @@ def unread_request(server, **body):
         ({"stop": [""]}, "stop"),
         ({"logprobs": 21}, "logprobs"),
         ({"prompt_logprobs": -1}, "prompt_logprobs"),
+        ({"prompt": ["a" * 2000] * 2, "prompt_logprobs": 20, "n": 128}, "prompt_logprobs"),
         ({"logit_bias": {"1": 1e39}}, "logit_bias"),
         ({"logit_bias": {"one": 1}}, "logit_bias"),
         ({"stop_token_ids": [320]}, "stop_token_ids"),

@@ -189,7 +189,9 @@ def test_masks_of_many_rows_and_removal_while_compiling(plain):
     grammars = plain.grammars
     for index, letter in enumerate("abcdefgh", 1):
         grammars.add(Request(index, [1], 1, grammar=plain.grammar(choice=[letter])))
+    grammars.add(Request(9, [1], 1, grammar=plain.grammar(choice=["g"])))  # Shared with 7.
     grammars.remove(8)
+    grammars.remove(9)
     ready = []
     while grammars.compiling:
         ready += [request.id for request, _ in grammars.ready(30)]

@@ -169,7 +169,7 @@ class Intake:
         stop_ids = rules.stop_ids(params)
         scored = rules.logprobs(params.prompt_logprobs, "prompt_logprobs")
         job.prompts.append(prompt := Prompt(ids, text))
-        job.size += _TOKEN_BYTES * len(ids) + len(extras.grammar or "") * params.n
+        job.size += _TOKEN_BYTES * len(ids) + len(extras.grammar or "")
         job.size += sum(len(array.data) for array in images.inputs.values()) if images else 0
         for index in range(params.n):
             request = Request(

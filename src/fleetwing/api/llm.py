@@ -123,7 +123,12 @@ class LLM:
     def _run(self, jobs: list[Job], use_tqdm: bool) -> list[RequestOutput]:
         router = self._router
         progress = tqdm(
-            total=len(jobs), unit="prompt", desc="Generating", disable=not use_tqdm, delay=1
+            total=len(jobs),
+            unit="prompt",
+            desc="Generating",
+            disable=not use_tqdm,
+            delay=1,
+            miniters=0,
         )
         with self._lock, progress:
             engine, total = self._running(), sum(len(job.choices) for job in jobs)
@@ -138,7 +143,6 @@ class LLM:
                     if use_tqdm:
                         made = router.tally.generation_tokens - tokens
                         progress.set_postfix_str(f"{made:,} tokens", refresh=False)
-                        progress.miniters = 0
                         progress.update(
                             (total - len(router.open)) * len(jobs) // total - progress.n
                         )

@@ -28,6 +28,7 @@ class Grammars:
         self._compiler = _Compiler(config, vocab_size)
         self._words = -(-vocab_size // 32)
         self._pool = ThreadPoolExecutor(4, thread_name_prefix="grammar")
+        self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()  # Oldest first.
         self._pending: dict[int, Future[LLMatcher]] = {}
         self._done: queue.SimpleQueue[tuple[Request, Future[LLMatcher]]] = queue.SimpleQueue()
         self._matchers: dict[int, LLMatcher] = {}
@@ -45,8 +46,12 @@ class Grammars:
 
     def add(self, request: Request) -> None:
         assert request.grammar is not None
-        future = self._pool.submit(self._compiler.matcher, request.grammar)
-        self._pending[request.id] = future
+        future = self._compiled.pop(request.grammar, None)
+        if future is None or future.cancelled():
+            future = self._pool.submit(self._compiler.matcher, request.grammar)
+        self._compiled[request.grammar] = self._pending[request.id] = future
+        if len(self._compiled) > _CACHED_GRAMMARS:
+            self._compiled.popitem(last=False)
         future.add_done_callback(lambda done: self._done.put((request, done)))
 
     def ready(self, wait: float) -> list[tuple[Request, str | None]]:
@@ -61,7 +66,7 @@ class Grammars:
                 continue  # Removed while it compiled.
             del self._pending[request.id]
             if (error := future.exception()) is None:
-                self._matchers[request.id] = future.result()
+                self._matchers[request.id] = future.result().deep_copy()
             results.append((request, None if error is None else str(error)))
         return results
 
@@ -87,12 +92,13 @@ class Grammars:
 
     def remove(self, request_id: int) -> None:
         self._matchers.pop(request_id, None)
-        if (future := self._pending.pop(request_id, None)) is not None:
+        future = self._pending.pop(request_id, None)
+        if future is not None and future not in self._pending.values():
             future.cancel()
 
 
 class _Compiler:
-    """Loads llguidance on first use, and compiles each grammar once."""
+    """Loads llguidance and the vocabulary on first use."""
 
     executor: "LLExecutor"
 
@@ -100,7 +106,6 @@ class _Compiler:
         self._config, self._vocab_size = config, vocab_size
         self._lock = threading.Lock()
         self._vocabulary: LLTokenizer | str | None = None  # Or why there is none.
-        self._cache: OrderedDict[str, LLMatcher] = OrderedDict()
         self.end_ids: frozenset[int] = frozenset()
         self.words = -(-vocab_size // 32)
 
@@ -132,19 +137,11 @@ class _Compiler:
         from llguidance import LLMatcher, LLParserLimits
 
         vocabulary = self._load()
-        with self._lock:
-            if grammar in self._cache:
-                self._cache.move_to_end(grammar)
-                return self._cache[grammar].deep_copy()
         limits = LLParserLimits(verbose_errors=False)  # Verbose ones quote the output.
         matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some faults show only here, and the first mask is the dearest.
         if matcher.is_error():
             raise RequestError(_failure(matcher))
-        with self._lock:
-            self._cache[grammar] = matcher.deep_copy()
-            if len(self._cache) > _CACHED_GRAMMARS:
-                self._cache.popitem(last=False)
         return matcher
 
 

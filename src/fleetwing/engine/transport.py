@@ -12,17 +12,21 @@ from msgspec.structs import replace
 from fleetwing.core.output import EngineInfo, Stats, StepOutput
 from fleetwing.core.request import Request
 
+_SHARED = ("prompt", "images", "grammar")
+
 
 class Add(Struct, tag=0, array_like=True):
     requests: list[Request]
 
     @classmethod
     def of(cls, requests: list[Request]) -> "Add":
-        """Choices of one prompt send it, and its images, once: an empty prompt means "the same"."""
+        """Choices share a prompt, images and grammar, so those cross once; the rest get none."""
         packed = requests[:1]
         for before, request in pairwise(requests):
-            same = request.prompt is before.prompt and request.images is before.images
-            packed.append(replace(request, prompt=[], images=None) if same else request)
+            same = all(getattr(request, name) is getattr(before, name) for name in _SHARED)
+            packed.append(
+                replace(request, prompt=[], images=None, grammar=None) if same else request
+            )
         return cls(packed)
 
     def unpacked(self) -> Iterator[Request]:
@@ -32,7 +36,9 @@ class Add(Struct, tag=0, array_like=True):
                 source = request
                 yield request
             else:
-                yield replace(request, prompt=source.prompt, images=source.images)
+                yield replace(
+                    request, prompt=source.prompt, images=source.images, grammar=source.grammar
+                )
 
 
 class Abort(Struct, tag=1, array_like=True):

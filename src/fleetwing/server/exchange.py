@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -97,12 +98,18 @@ class Exchange(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         data, scored = answer.opening(), job.params.prompt_logprobs is not None
         while job.error is None:
+            last = not job.unfinished
             # A slow reader finds several tokens waiting, and gets them as one chunk.
             for choice in job.choices:
                 unscored = scored and len(choice.prompt.logprobs) < choice.prompt.length - 1
                 if choice.has_news and not unscored:
-                    data += answer.delta(choice, choice.read())
-            if not job.unfinished:
+                    delta = choice.read()
+                    first = len(delta.tokens) == len(choice.tokens)
+                    if len(delta.logprobs) + first * len(choice.prompt.logprobs) > _QUICK_LOGPROBS:
+                        data += await self._service.off_loop(partial(answer.delta, choice, delta))
+                    else:
+                        data += answer.delta(choice, delta)
+            if last:
                 break
             if data:
                 await send({"type": "http.response.body", "body": data, "more_body": True})

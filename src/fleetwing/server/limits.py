@@ -13,6 +13,7 @@ MAX_SEQUENCES = 1024
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_TOKEN_LIST = 4096  # Entries of logit_bias or stop_token_ids.
+MAX_PROMPT_LOGPROBS = 10_000_000  # Entries in one answer.
 MAX_TOKENIZED = 1_000_000
 MAX_QUEUED_BYTES = 4 * 2**30  # Of prompts and processed images, over all unfinished requests.
 BODY_SECONDS = 60

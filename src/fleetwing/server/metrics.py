@@ -11,11 +11,11 @@ from prometheus_client.registry import Collector
 from fleetwing.server.service import Service
 
 _HISTOGRAMS = {
-    "first_token": ("time_to_first_token_seconds", "From arrival to the first token."),
+    "first_token": ("time_to_first_token_seconds", "From admission to the first token."),
     "token_gap": ("inter_token_latency_seconds", "Between one token and the next."),
     "per_token": ("request_time_per_output_token_seconds", "A request's mean time for a token."),
-    "queue_time": ("request_queue_time_seconds", "From arrival to the first step."),
-    "total_time": ("e2e_request_latency_seconds", "From arrival to the last token."),
+    "queue_time": ("request_queue_time_seconds", "From admission to the first step."),
+    "total_time": ("e2e_request_latency_seconds", "From admission to the last token."),
     "prompt_size": ("request_prompt_tokens", "A request's prompt tokens."),
     "output_size": ("request_generation_tokens", "A request's generated tokens."),
 }
@@ -24,6 +24,8 @@ _HISTOGRAMS = {
 class Metrics(Collector):
     def __init__(self, service: Service) -> None:
         self._service = service
+        me = psutil.Process()
+        self._processes = [me, *me.children(recursive=True)]  # Too slow to look for each time.
 
     def collect(self) -> Iterator[Metric]:
         client, label = self._service.client, [self._service.model]
@@ -31,12 +33,13 @@ class Metrics(Collector):
         # Requests on their way to the engine are waiting too.
         waiting = max(stats.waiting, len(client.router.open) - stats.running)
         used = stats.slots_in_use / max(1, stats.slots_total)
+        memory = _resident_bytes(self._processes)
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for kind, name, meaning, value in (
             (gauge, "num_requests_running", "Sequences in the batch.", stats.running),
             (gauge, "num_requests_waiting", "Sequences in the queue.", waiting),
             (gauge, "kv_cache_usage_perc", "The cache's share that requests hold, 0 to 1.", used),
-            (gauge, "resident_memory_bytes", "Of all the server's processes.", _resident_bytes()),
+            (gauge, "resident_memory_bytes", "Of all the server's processes.", memory),
             (counter, "prompt_tokens", "Prompt tokens read.", tally.prompt_tokens),
             (counter, "generation_tokens", "Tokens generated.", tally.generation_tokens),
             (counter, "prefix_cache_queries", "Tokens looked up.", stats.prefix_queried_tokens),
@@ -63,9 +66,9 @@ class Metrics(Collector):
             yield histogram
 
 
-def _resident_bytes() -> int:
-    total, me = 0, psutil.Process()
-    for process in (me, *me.children(recursive=True)):
+def _resident_bytes(processes: list[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
         try:
             total += process.memory_info().rss
         except psutil.Error:

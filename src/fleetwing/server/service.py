@@ -29,7 +29,7 @@ class Service:
         self.draining = False
         self.capacity = client.info.max_num_seqs + settings.max_queued_requests
         # Huge bodies and downloads queue among themselves, so they delay nobody else.
-        self._threads = ThreadPoolExecutor(4, thread_name_prefix="prepare")
+        self._threads = ThreadPoolExecutor(16, thread_name_prefix="prepare")
         self._slow_threads = ThreadPoolExecutor(4, thread_name_prefix="prepare-slow")
         self._backlog = 0  # Bytes of bodies that wait for a thread.
 

@@ -43,6 +43,9 @@ def complete(service: Service, body: CompletionRequest, request_id: str) -> "Com
     job = service.intake.completion(
         prompts, params, special=body.add_special_tokens, salt=body.cache_salt
     )
+    if scored is not None:  # Each choice repeats them.
+        entries = job.prompt_tokens * params.n * (scored + 1)
+        limits.check_size("prompt_logprobs", entries, limits.MAX_PROMPT_LOGPROBS, "entries")
     return Completion(service, job, body, f"cmpl-{request_id}")
 
 
