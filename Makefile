@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PY ?= $(BIN)/python
 DEV := $(if $(filter $(BIN)/python,$(PY)),$(VENV)/.dev)
 
-.PHONY: serve test lint test-gpu
+.PHONY: serve test lint test-gpu soak
 
 serve: $(VENV)/.installed
 	$(BIN)/fleetwing serve $(MODEL) --host 127.0.0.1 $(ARGS)
@@ -21,6 +21,9 @@ lint: $(DEV)
 
 test-gpu: $(DEV)
 	$(PY) -m pytest tests/gpu tests/kernels/cuda $(ARGS)
+
+soak: $(DEV)
+	$(PY) scripts/soak.py $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	scripts/setup.sh $(VENV) .

@@ -12,9 +12,11 @@ import json
 import logging
 import random
 import re
+import statistics
 import time
 from collections import Counter
 
+from torch import Tensor
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from fleetwing.core.config import Config
@@ -60,9 +62,7 @@ def report(engine: Engine, workload: str) -> None:
         clock = end
     total = charged.total()
     idle = charged.pop("idle") / total
-    print(
-        f"{workload}: {unprofiled}; {total / 1e6:.1f} ms profiled, {idle:.1%} idle"
-    )
+    print(f"{workload}: {unprofiled}; {total / 1e6:.1f} ms profiled, {idle:.1%} idle")
     for name, ns in charged.most_common():
         if ns > total / 150:
             print(
@@ -70,11 +70,32 @@ def report(engine: Engine, workload: str) -> None:
             )
 
 
+def report_spread(engine: Engine, workload: str) -> None:
+    """How many experts a layer's decode steps use, beside what even routing would."""
+    platform, used = engine.runner.platform, []
+    route = platform.ops["route"]
+
+    def counting(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        chosen, shares = route(logits, top_k, renormalize)
+        tokens, experts = logits.shape
+        if tokens == int(workload.partition("x")[0]):
+            used.append((len(chosen.unique()), experts * (1 - (1 - top_k / experts) ** tokens)))
+        return chosen, shares
+
+    platform.ops = {**platform.ops, "route": counting}
+    engine.runner.model.can_replay = lambda layout: False
+    submit(engine, workload)
+    drain(engine)
+    seen, even = (statistics.mean(column) for column in zip(*used, strict=True))
+    print(f"{workload}: {seen:.1f} experts in a step; even routing would use {even:.1f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("workloads", nargs="+")
+    parser.add_argument("workloads", nargs="*")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=JSON")
+    parser.add_argument("--spread", nargs="*", default=[], help="workloads to count experts in")
     args = parser.parse_args()
     options = {key: json.loads(value) for key, value in (s.split("=", 1) for s in args.set)}
     logging.basicConfig(format="%(message)s")
@@ -83,6 +104,8 @@ def main() -> None:
     engine = Engine(Config.from_options(args.model, **options))
     for workload in args.workloads:
         report(engine, workload)
+    for workload in args.spread:
+        report_spread(engine, workload)
 
 
 if __name__ == "__main__":

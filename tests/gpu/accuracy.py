@@ -1,9 +1,12 @@
 """The bound on every GPU path: against float32, our error is at most twice Transformers' own."""
 
 import copy
+import os
+from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fleetwing.core.config import Config
 from fleetwing.engine.engine import Engine
@@ -11,6 +14,12 @@ from fleetwing.platforms.cuda import CudaPlatform
 from tests.tiny import request, run
 
 ALTERNATIVES = 16
+MODEL = os.environ.get("FLEETWING_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def licence_tokens():
+    licence = (Path(__file__).parents[2] / "LICENSE").read_text()
+    return AutoTokenizer.from_pretrained(MODEL).encode(" ".join(licence.split()))
 
 
 class Judge:
@@ -32,8 +41,12 @@ class Judge:
         return results
 
     @torch.no_grad()
+    @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
     def assert_accurate(self, cases):
-        """Each case is some tokens, and our logprobs for what follows the last few of them."""
+        """Each case is some tokens, and our logprobs for what follows the last few of them.
+
+        cuDNN is left out of Transformers' attention, since it plans anew for every length.
+        """
         ours, theirs = [], []
         for tokens, scores in cases:
             ids = torch.tensor([tokens]).cuda()

@@ -1,22 +1,16 @@
 """Real text through trained weights, whose outliers random ones lack."""
 
-import os
-from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
 
 from fleetwing import LLM, SamplingParams
-from tests.gpu.accuracy import ALTERNATIVES, Judge
+from tests.gpu.accuracy import ALTERNATIVES, MODEL, Judge, licence_tokens
 from tests.tiny import request, run
-
-MODEL = os.environ.get("FLEETWING_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="module")
 def text():
-    licence = (Path(__file__).parents[2] / "LICENSE").read_text()
-    return AutoTokenizer.from_pretrained(MODEL).encode(" ".join(licence.split()))
+    return licence_tokens()
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -8,7 +8,7 @@ class CacheSpec:
     heads: int  # Query heads. They take no room, but they shape the attention plan.
     kv_heads: int
     head_dim: int
-    dtype: str
+    dtype: str  # A float type's name in torch, or "int8" or "fp8".
     window: int | None = None  # A token sees this many positions, its own included.
 
 

@@ -3,17 +3,12 @@
 import bisect
 from dataclasses import dataclass, replace
 
-import torch
-
 from fleetwing.core.cache import CacheSpec, Capacity, PoolSpec
 from fleetwing.core.errors import ConfigError
 from fleetwing.core.step import RUN
+from fleetwing.ops.cache import slot_bytes
 
 MIN_CONTEXT = 16
-
-
-def slot_bytes(spec: CacheSpec) -> int:
-    return 2 * spec.kv_heads * spec.head_dim * getattr(torch, spec.dtype).itemsize
 
 
 @dataclass(frozen=True)

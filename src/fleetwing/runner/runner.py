@@ -15,7 +15,9 @@ from fleetwing.core.step import Scoring, StepPlan, StepResult
 from fleetwing.layers.batch import Batch
 from fleetwing.models.model import Model
 from fleetwing.ops.attention import CacheView, Layout
+from fleetwing.ops.cache import empty_cache
 from fleetwing.ops.op import using
+from fleetwing.ops.quantized import Rows
 from fleetwing.ops.table import lookup, take_rows
 from fleetwing.platforms import Platform
 from fleetwing.runner.buckets import Buckets
@@ -48,7 +50,7 @@ class Runner:
             Shape(limits.step_tokens, False),
             Shape(min(limits.rows, limits.step_tokens), True),
         ]
-        self._caches: list[tuple[Tensor, int]] = []  # For each layer, with its group.
+        self._caches: list[tuple[Rows, int]] = []  # For each layer, with its group.
         self._steps: dict[Shape, Callable[[], None]] = {}
         self._heads: dict[int, tuple[Callable[[], None], Callable[[], None]]] = {}
         self._scores: list[tuple[int, Scores]] = []
@@ -75,10 +77,8 @@ class Runner:
         for spec in self.model.cache_specs:
             group = self.groups.index(spec)
             slots = (pools[group].pages + 1) * self.limits.page_size
-            shape, dtype = (slots, spec.kv_heads, 2, spec.head_dim), getattr(torch, spec.dtype)
-            self._caches.append(
-                (torch.empty(shape, dtype=dtype, device=self.platform.device), group)
-            )
+            cache = empty_cache(spec, slots, self.model.dtype, self.platform.device)
+            self._caches.append((cache, group))
 
     @on_platform
     def rehearse(self, shapes: list[Shape]) -> None:

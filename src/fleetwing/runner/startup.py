@@ -5,12 +5,14 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
 from fleetwing.core.cache import Capacity
 from fleetwing.core.config import Config
-from fleetwing.layers.experts import Experts
+from fleetwing.core.errors import ConfigError
+from fleetwing.layers.experts import ExpertStack
 from fleetwing.layers.linear import Linear
 from fleetwing.models.loader import load_model
 from fleetwing.models.model import Model
@@ -32,8 +34,9 @@ def start_runner(config: Config, platform: Platform) -> tuple[Runner, Capacity, 
     budget = min(free, int(total * config.cache.gpu_memory_utilization))
 
     with _timed(seconds, "weights"), torch.inference_mode():
-        model = load_model(config.model, platform.device, budget)
+        model = load_model(config.model, platform.device, budget, config.quantization.quantization)
         _pack(model, platform)
+    _set_cache_dtype(model, config.quantization.kv_cache_dtype)
     runner = Runner(platform, model, _limits(config, platform, model))
     planner = CachePlanner(Counter(model.cache_specs), runner.limits)
 
@@ -78,11 +81,22 @@ def _limits(config: Config, platform: Platform, model: Model) -> Capacity:
     )
 
 
+def _set_cache_dtype(model: Model, dtype: str) -> None:
+    if dtype == "auto":
+        return
+    if not model.cache_specs:
+        raise ConfigError(
+            "This model keeps a cache of its own, which cannot be quantized.",
+            fix="Leave out --kv-cache-dtype.",
+        )
+    model.cache_specs = [replace(spec, dtype=dtype) for spec in model.cache_specs]
+
+
 def _pack(model: Model, platform: Platform) -> None:
     for module in model.modules():
         if isinstance(module, Linear):
             module.weight = platform.pack(module.weight)
-        elif isinstance(module, Experts):
+        elif isinstance(module, ExpertStack):
             module.gate_up, module.down = platform.pack(module.gate_up), platform.pack(module.down)
 
 

@@ -1,8 +1,9 @@
 """Compile, without a GPU, every kernel that starting an engine would.
 
-python -m tests.kernels.cuda.compile_for CAPABILITY FOLDER ...
+python -m tests.kernels.cuda.compile_for CAPABILITY FOLDER OPTIONS_AS_JSON ...
 """
 
+import json
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -23,7 +24,7 @@ SHARED_BYTES = {80: 101_376, 90: 232_448}  # Ampere gets the least that any of i
 class CompilingPlatform(Platform):
     name, device = "compile", torch.device("cpu")
     tuning = replace(
-        CudaPlatform.tuning, own_memory=False, plain_buckets=(1, 8), mixed_buckets=(1024,)
+        CudaPlatform.tuning, own_memory=False, plain_buckets=(1, 32), mixed_buckets=(1024,)
     )
 
     def __init__(self, capability):
@@ -46,10 +47,14 @@ class CompilingPlatform(Platform):
 
 
 if __name__ == "__main__":
+    # The CPU lacks this product, and nothing here reads its result.
+    torch._scaled_mm = lambda a, b, *_, out_dtype, **__: torch.zeros(len(a), b.shape[1]).to(
+        out_dtype
+    )
     platform = CompilingPlatform(int(sys.argv[1]))
-    for folder in sys.argv[2:]:
-        options = {"load_format": "dummy", "dtype": "bfloat16", "enforce_eager": True}
-        Engine(Config.from_options(folder, max_model_len=64, **options), platform)
+    common = {"load_format": "dummy", "dtype": "bfloat16", "enforce_eager": True}
+    for options in map(json.loads, sys.argv[3:]):
+        Engine(Config.from_options(sys.argv[2], max_model_len=64, **common | options), platform)
     for kernel in set(platform.kernels):
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= platform.card.shared_bytes, kernel.name

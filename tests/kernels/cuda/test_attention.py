@@ -7,8 +7,9 @@ from fleetwing.core.step import StepPlan
 from fleetwing.kernels.cuda import attention_plan, twins
 from fleetwing.ops.attention import CacheView
 from fleetwing.ops.op import REFERENCES
+from fleetwing.ops.quantized import quantize
 from fleetwing.runner.inputs import Shape, lay_out
-from tests.kernels.cuda.twin import assert_close
+from tests.kernels.cuda.twin import assert_close, widen
 
 # (first position, tokens) for each entry, and the prefixes that they share.
 STEPS = {
@@ -26,11 +27,13 @@ HEADS = {  # Query heads, KV heads, head size, window, softcap.
     "odd size, capped": (2, 2, 80, None, 2.0),
     "windowed": (4, 2, 32, 100, 0.0),
     "wide": (2, 1, 256, None, 0.0),
+    "int8": (8, 2, 128, None, 0.0, "int8"),
+    "fp8": (3, 3, 80, None, 0.0, "fp8"),
 }
 
 
-def check(card, random, dtype, entries, shared, heads, kv_heads, dim, window, softcap):
-    spec = CacheSpec(heads, kv_heads, dim, str(dtype).removeprefix("torch."), window)
+def check(card, random, dtype, entries, shared, heads, kv_heads, dim, window, softcap, format=None):
+    spec = CacheSpec(heads, kv_heads, dim, format or str(dtype).removeprefix("torch."), window)
     starts, counts = map(list, zip(*entries, strict=True))
     rows = list(range(len(entries)))[::-1]
     tokens, width = sum(counts), max(map(sum, entries))
@@ -47,13 +50,15 @@ def check(card, random, dtype, entries, shared, heads, kv_heads, dim, window, so
     table = table.to(card.device)
     q, cache = random(shape.tokens, heads, dim, std=2), random(table.numel() + 1, kv_heads, 2, dim)
     cache[0] = torch.nan
+    if format:
+        cache = quantize(cache, format)
 
     def attend(ops, q, cache):
         plan = torch.from_numpy(ops["plan_attention"](layout, spec)).to(card.device)
         view = CacheView(spec, table, table[0], plan, layout.max_entries, layout.plain)
         return ops["attend"](q, cache, view, 0.9 * dim**-0.5, softcap)[:tokens]
 
-    want = attend(REFERENCES, q.float(), cache.float())
+    want = attend(REFERENCES, *widen((q, cache)))
     assert_close(attend(twins(card), q, cache), want)
     assert not card.counters(1).any()
 

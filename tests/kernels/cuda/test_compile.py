@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from fleetwing.kernels.cuda import attention_hopper
+from fleetwing.kernels.cuda import Card
 
 CONFIG = {
     "model_type": "qwen3_moe",
@@ -21,19 +21,22 @@ CONFIG = {
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
 }
-KERNELS = """_apply_masks _combine _few_tokens _gated _grouped _lookup _one_token _one_token_down
-_one_token_up _pieces _race_chunks _rms_norm _rope_and_store _route _scatter _settle _sort
-_take_rows _tiles"""
+OPTIONS = [
+    {},
+    {"quantization": "fp8", "kv_cache_dtype": "fp8", "hf_overrides": {"use_sliding_window": True}},
+    {"quantization": "int4", "kv_cache_dtype": "int8"},
+]
+KERNELS = """_apply_masks _combine _decode_rows _few_tokens _gated _grouped _lookup _one_token
+_one_token_down _one_token_up _race_chunks _rms_norm _rope_and_store _route _scatter _settle _sort
+_store_kv _take_rows attend_pieces attend_tiles"""
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile for the GPU at hand")
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_and_fits_shared_memory(tmp_path, capability):
-    folders = [tmp_path / "plain", tmp_path / "windowed"]
-    for folder, windowed in zip(folders, (False, True), strict=True):
-        folder.mkdir()
-        (folder / "config.json").write_text(json.dumps(CONFIG | {"use_sliding_window": windowed}))
-    command = [sys.executable, "-m", "tests.kernels.cuda.compile_for", str(capability), *folders]
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    command = [sys.executable, "-m", "tests.kernels.cuda.compile_for", str(capability), tmp_path]
+    command += map(json.dumps, OPTIONS)
 
     done = subprocess.run(
         command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
@@ -41,6 +44,6 @@ def test_every_kernel_compiles_and_fits_shared_memory(tmp_path, capability):
 
     assert done.returncode == 0, done.stderr
     expected = set(KERNELS.split())
-    if capability == 90 and attention_hopper.AVAILABLE:
-        expected.add("_tiles_on_hopper")
+    if Card(torch.device("cpu"), 1, 1, hopper=capability == 90).gluon:
+        expected |= {"attend_tiles_on_hopper", "few_tokens_on_hopper"}
     assert set(done.stdout.split()) >= expected

@@ -6,7 +6,7 @@ from fleetwing.ops.norm import Norm
 from tests.kernels.cuda.twin import assert_close, both
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 37, 300])
+@pytest.mark.parametrize("tokens", [1, 3, 37, 100, 200, 300])
 @pytest.mark.parametrize(("rows", "inputs"), [(74, 77), (96, 2304), (64, 2048)])
 @pytest.mark.parametrize("fused", ["bias+norm+gate", "residual", "norm+out"])
 def test_linear(card, random, dtype, tokens, rows, inputs, fused):

@@ -1,20 +1,24 @@
 """Holds a twin to its op's reference, which gets the same values in float32."""
 
+from dataclasses import replace
+
 import torch
 from torch.utils._pytree import tree_map_only
 
 from fleetwing.kernels.cuda import twins
 from fleetwing.ops.op import REFERENCES
+from fleetwing.ops.quantized import Quantized, dense
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 
 
 def widen(tree):
-    return tree_map_only(
-        torch.Tensor,
-        lambda t: t.to(torch.float32 if t.is_floating_point() else t.dtype, copy=True),
-        tree,
-    )
+    def convert(x):
+        if isinstance(x, Quantized):
+            return dense(replace(x, dtype=torch.float32))
+        return x.to(torch.float32 if x.is_floating_point() else x.dtype, copy=True)
+
+    return tree_map_only((torch.Tensor, Quantized), convert, tree)
 
 
 def assert_close(got, want, dtype=None):

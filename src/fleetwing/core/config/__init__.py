@@ -8,10 +8,19 @@ from typing import Any, Self, cast
 from fleetwing.core.config.engine import CacheConfig, DeviceConfig, SchedulerConfig
 from fleetwing.core.config.model import ModelConfig
 from fleetwing.core.config.option import take_section
+from fleetwing.core.config.quantization import QuantizationConfig
 from fleetwing.core.config.text import TextConfig
 from fleetwing.core.errors import ConfigError
 
-__all__ = ["CacheConfig", "Config", "DeviceConfig", "ModelConfig", "SchedulerConfig", "TextConfig"]
+__all__ = [
+    "CacheConfig",
+    "Config",
+    "DeviceConfig",
+    "ModelConfig",
+    "QuantizationConfig",
+    "SchedulerConfig",
+    "TextConfig",
+]
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,7 @@ class Config:
     text: TextConfig
     device: DeviceConfig
     cache: CacheConfig
+    quantization: QuantizationConfig
     scheduler: SchedulerConfig
 
     @classmethod

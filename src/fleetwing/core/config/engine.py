@@ -20,7 +20,7 @@ class DeviceConfig:
 @dataclass(frozen=True)
 class CacheConfig:
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = option(
-        0.9, "The share of the device's memory to use, above 0 and at most 1."
+        0.92, "The share of the device's memory to use, above 0 and at most 1."
     )
     kv_cache_tokens: Count | None = option(
         None, "Tokens that the KV cache holds. Default: what memory allows."

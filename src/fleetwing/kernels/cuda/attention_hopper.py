@@ -1,4 +1,4 @@
-"""Attention tiles on Hopper, in Gluon: the same jobs as `_tiles` in attention.py, with three roles.
+"""Attention tiles on Hopper, in Gluon: the same jobs as in attention_tiles.py, with three roles.
 
 One warpgroup gathers queries, keys and values into shared memory. Two more take 64 rows each, and
 run one block's softmax while the tensor cores multiply the block before it by its values.
@@ -6,20 +6,17 @@ run one block's softmax while the tensor cores multiply the block before it by i
 
 from typing import Any
 
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from fleetwing.core.cache import CacheSpec
-from fleetwing.kernels.cuda.card import Card, wait_for_inputs
+from fleetwing.kernels.cuda.card import wait_for_inputs
 
 ROWS = gl.constexpr(64)  # For each of the two warpgroups that compute.
 BLOCK = gl.constexpr(128)
 STAGES = gl.constexpr(2)
-# Gluon is experimental, and changes with each release. This kernel has been run with one.
-AVAILABLE = triton.__version__.startswith("3.6.")
+COPYING = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 Ring = tuple[
     Any, Any, Any
@@ -46,25 +43,29 @@ def _make_ring(
 
 
 @gluon.jit
-def _fill(ring: "Ring", use: gl.tensor, places: gl.tensor) -> None:
-    """Start the ring's `use`th copy, as soon as its buffer is free."""
+def _fill(ring: "Ring", use: gl.tensor, places: gl.tensor, mask: gl.tensor) -> None:
+    """Start the ring's `use`th copy, as soon as its buffer is free. Masked rows get zeros."""
     buffers, full, empty = ring
-    mbarrier.wait(empty.index(use % 2), (use // 2 & 1) ^ 1)
-    async_copy.async_copy_global_to_shared(buffers.index(use % 2), places, cache_modifier=".cg")
-    async_copy.mbarrier_arrive(full.index(use % 2), increment_count=False)
+    COUNT: gl.constexpr = buffers.shape[0]
+    mbarrier.wait(empty.index(use % COUNT), (use // COUNT & 1) ^ 1)
+    async_copy.async_copy_global_to_shared(
+        buffers.index(use % COUNT), places, mask[:, None], cache_modifier=".cg"
+    )
+    async_copy.mbarrier_arrive(full.index(use % COUNT), increment_count=False)
 
 
 @gluon.jit
 def _take(ring: "Ring", use: gl.tensor) -> "Any":
     buffers, full, _ = ring
-    mbarrier.wait(full.index(use % 2), use // 2 & 1)
-    return buffers.index(use % 2)
+    COUNT: gl.constexpr = buffers.shape[0]
+    mbarrier.wait(full.index(use % COUNT), use // COUNT & 1)
+    return buffers.index(use % COUNT)
 
 
 @gluon.jit
 def _give_back(ring: "Ring", use: gl.tensor) -> None:
     gl.thread_barrier()
-    mbarrier.arrive(ring[2].index(use % 2))
+    mbarrier.arrive(ring[2].index(use % ring[0].shape[0]))
 
 
 @gluon.jit
@@ -91,11 +92,10 @@ def _gather(
     GROUP: gl.constexpr,
     DIM: gl.constexpr,
 ) -> None:
-    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     q_ring, k_ring, v_ring = rings
     jobs, tiles, members = work
-    d = gl.arange(0, DIM, gl.SliceLayout(0, layout))[None, :]
-    keys = gl.arange(0, BLOCK, gl.SliceLayout(1, layout))
+    d = gl.arange(0, DIM, gl.SliceLayout(0, COPYING))[None, :]
+    keys = gl.arange(0, BLOCK, gl.SliceLayout(1, COPYING))
     use = 0
     for turn in range(_turns(jobs)):
         job = _job(turn)
@@ -105,18 +105,23 @@ def _gather(
         slots = table + row.to(gl.int64) * table_width
         ahead = gl.load(slots + gl.minimum(first + keys, end - 1))
         for half in gl.static_range(2):
-            r = half * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))
+            r = half * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, COPYING))
             tokens = offset + gl.minimum(r // GROUP, count - 1)
             if split >= 0:
                 tokens = gl.load(members + 2 * tokens)
             heads = (tokens * KV_HEADS + kv_head) * GROUP + r % GROUP
-            _fill(q_ring, 2 * turn + half, q + heads.to(gl.int64)[:, None] * DIM + d)
+            _fill(
+                q_ring,
+                2 * turn + half,
+                q + heads.to(gl.int64)[:, None] * DIM + d,
+                r < count * GROUP,
+            )
         kv = cache + kv_head * (2 * DIM)
         for start in range(first, end, BLOCK):
             entries = kv + ahead.to(gl.int64)[:, None] * (KV_HEADS * 2 * DIM) + d
             ahead = gl.load(slots + gl.minimum(start + BLOCK + keys, end - 1))
-            _fill(k_ring, use, entries)
-            _fill(v_ring, use, entries + DIM)
+            _fill(k_ring, use, entries, keys < end - start)
+            _fill(v_ring, use, entries + DIM, keys < end - start)
             use += 1
 
 
@@ -209,7 +214,6 @@ def _compute(
             state = _advance(
                 state, queries, rings, use + block, newest - block * BLOCK, zeros, SCALE
             )
-        _give_back(q_ring, 2 * turn + HALF)
         use += blocks
         offset, count, split = gl.load(tile), gl.load(tile + 1), gl.load(tile + 6)
         total = hopper.warpgroup_mma(state[1], _take(v_ring, use - 1), state[0])
@@ -220,20 +224,27 @@ def _compute(
             gl.convert_layout(state[3], by_out_row),
         )
         result = total * (1 / weight)[:, None]
-        r = HALF * ROWS + gl.arange(0, ROWS, by_out_row)
-        d = gl.arange(0, DIM, gl.SliceLayout(0, out_layout))[None, :]
-        real, tokens, heads = r < count * GROUP, offset + r // GROUP, kv_head * GROUP + r % GROUP
         if split < 0:
-            places = (tokens * (KV_HEADS * GROUP) + heads).to(gl.int64)[:, None] * DIM + d
-            gl.store(out + places, result.to(out.dtype.element_ty), real[:, None])
+            # Through the queries' buffer, so that each thread gets 16 bytes to store.
+            queries.store(result.to(out.dtype.element_ty))
+            gl.thread_barrier()
+            r = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, COPYING))[:, None]
+            heads = ((offset + r // GROUP) * KV_HEADS + kv_head) * GROUP + r % GROUP
+            d = gl.arange(0, DIM, gl.SliceLayout(0, COPYING))[None, :]
+            gl.store(out + heads.to(gl.int64) * DIM + d, queries.load(COPYING), r < count * GROUP)
         else:
-            part = (gl.load(members + 2 * tokens + 1, real) + split) * (KV_HEADS * GROUP) + heads
-            gl.store(parts + part[:, None] * DIM + d, result, real[:, None])
+            own = HALF * ROWS + gl.arange(0, ROWS, by_out_row)
+            real = own < count * GROUP
+            part = gl.load(members + 2 * (offset + own // GROUP) + 1, real) + split
+            part = (part * KV_HEADS + kv_head) * GROUP + own % GROUP
+            within = gl.arange(0, DIM, gl.SliceLayout(0, out_layout))[None, :]
+            gl.store(parts + part[:, None] * DIM + within, result, real[:, None])
             gl.store(part_weights + part, best + gl.log2(weight), real)
+        _give_back(q_ring, 2 * turn + HALF)
 
 
 @gluon.jit(do_not_specialize=["members_at", "tiles_at"])
-def _tiles_on_hopper(
+def attend_tiles_on_hopper(
     q: gl.tensor,
     cache: gl.tensor,
     table: gl.tensor,
@@ -252,7 +263,7 @@ def _tiles_on_hopper(
 ) -> None:
     dtype: gl.constexpr = q.dtype.element_ty
     rings = (
-        _make_ring(dtype, 2, ROWS, DIM, 1),
+        _make_ring(dtype, 4, ROWS, DIM, 1),
         _make_ring(dtype, STAGES, BLOCK, DIM, 2),
         _make_ring(dtype, STAGES, BLOCK, DIM, 2),
     )
@@ -263,23 +274,21 @@ def _tiles_on_hopper(
         [
             (_compute, (rings, work, results, 0, SCALE, KV_HEADS, GROUP, DIM)),
             (_compute, (rings, work, results, 1, SCALE, KV_HEADS, GROUP, DIM)),
-            (_gather, (rings, work, q, cache, table, table_width, KV_HEADS, GROUP, DIM)),
+            (
+                _gather,
+                (
+                    rings,
+                    work,
+                    q,
+                    cache,
+                    table,
+                    table_width,
+                    KV_HEADS,
+                    GROUP,
+                    DIM,
+                ),
+            ),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[216, 72],
     )
-
-
-def suits(card: Card, spec: CacheSpec, tile_rows: int, scale: float, softcap: float) -> bool:
-    return (
-        card.hopper
-        and AVAILABLE
-        and (spec.head_dim, tile_rows) in ((64, 128), (128, 128))
-        and spec.dtype != "float32"
-        and scale > 0
-        and not (spec.window or softcap)
-    )
-
-
-def run_tiles(card: Card, *args: Any) -> None:
-    card.launch(_tiles_on_hopper, (card.multiprocessors,), *args, num_warps=4)

@@ -20,7 +20,7 @@ from fleetwing.ops.attention import Layout
 # A member: token, its first part.
 FIELDS = 8
 PIECE_KEYS = 64  # Pieces begin at multiples of this from a token's first key.
-PIECES_PER_MULTIPROCESSOR = 4
+PIECES_PER_MULTIPROCESSOR = 2
 MAX_PREFIX_SPLITS = 8
 MIN_SAVED_BYTES = 8 << 20  # A shared prefix that saves less reading than this is not worth a tile.
 
@@ -40,7 +40,7 @@ class Sections(NamedTuple):
 @lru_cache(maxsize=1024)
 def sections(card: Card, spec: CacheSpec, tokens: int, entries: int, plain: bool) -> Sections:
     group = spec.heads // spec.kv_heads
-    narrow = spec.head_dim <= 128 and spec.dtype != "float32"
+    narrow = spec.head_dim <= 128 and spec.dtype in ("bfloat16", "float16")
     tile_rows = max(128 if narrow else 64 if spec.head_dim <= 256 else 32, power_of_two(group))
     spare = max(card.multiprocessors * PIECES_PER_MULTIPROCESSOR // spec.kv_heads, 1)
     pieces = entries + spare

@@ -44,6 +44,11 @@ class Card:
     _counters: list[Tensor] = field(default_factory=list)
     _compiling: list[Any] | None = None
 
+    @property
+    def gluon(self) -> bool:
+        """Gluon is experimental and changes with each release; ours has been run with one."""
+        return self.hopper and triton.__version__.startswith("3.6.")
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         """Every kernel has a `PDL` parameter. No variant may depend on a count of tokens more
         finely than on its next power of two, or a request could have to wait for a compile."""

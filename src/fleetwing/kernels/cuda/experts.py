@@ -9,8 +9,10 @@ from fleetwing.kernels.cuda.activation import gate_pairs
 from fleetwing.kernels.cuda.card import Card, ceil_div, power_of_two, wait_for_inputs
 from fleetwing.kernels.cuda.norm import rms_norm
 from fleetwing.kernels.cuda.products import tile_product, vector_product, weight_rows
-from fleetwing.kernels.cuda.tiles import Tile, expert_tile, vector_tile
+from fleetwing.kernels.cuda.quantized import unpack
+from fleetwing.kernels.cuda.tiles import down_tile, expert_tile, vector_tile
 from fleetwing.ops.norm import Norm
+from fleetwing.ops.quantized import Rows
 
 
 @triton.jit
@@ -48,7 +50,10 @@ def _route(
 def _one_token_up(
     x: tl.tensor,
     ids: tl.tensor,
-    gate_up: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    GROUP: tl.constexpr,
     out: tl.tensor,
     norm_weight: tl.tensor | None,
     EPS: tl.constexpr,
@@ -64,8 +69,9 @@ def _one_token_up(
     rows, outputs = weight_rows(tl.program_id(0), WIDTH, ROWS, GATE)
     wait_for_inputs(PDL)
     rows += tl.load(ids + choice).to(tl.int32) * 2 * WIDTH
-    weights = gate_up + rows.to(tl.int64)[:, None] * HIDDEN
-    y = vector_product(x, weights, norm_weight, EPS, OFFSET, HIDDEN, BLOCK, False)
+    y = vector_product(
+        x, weight, scales, zeros, GROUP, rows, norm_weight, EPS, OFFSET, HIDDEN, BLOCK, False
+    )
     places = outputs[None, :]
     tl.store(out + choice * WIDTH + places, gate_pairs(y[None, :], GATE), places < WIDTH)
 
@@ -75,7 +81,10 @@ def _one_token_down(
     x: tl.tensor,
     ids: tl.tensor,
     shares: tl.tensor,
-    down: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    GROUP: tl.constexpr,
     residual: tl.tensor | None,
     out: tl.tensor,
     HIDDEN: tl.constexpr,
@@ -92,8 +101,8 @@ def _one_token_down(
     rows = tl.minimum(tl.program_id(0) * ROWS + i % ROWS, HIDDEN - 1)
     rows += tl.load(ids + choices).to(tl.int32) * HIDDEN
     share = tl.load(shares + choices, i // ROWS < TOP_K, 0.0).to(tl.float32)
-    weights = down + rows.to(tl.int64)[:, None] * WIDTH
-    y = vector_product(x + choices[:, None] * WIDTH, weights, None, None, None, WIDTH, BLOCK, PDL)
+    x += choices[:, None] * WIDTH
+    y = vector_product(x, weight, scales, zeros, GROUP, rows, None, None, None, WIDTH, BLOCK, PDL)
     y = tl.sum(tl.reshape(y * share, (CHOICES, ROWS)), 0)
     outputs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     if residual is not None:
@@ -125,6 +134,9 @@ def _sort(
 def _grouped(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    GROUP: tl.constexpr,
     out: tl.tensor,
     lists: tl.tensor,
     counts: tl.tensor,
@@ -154,8 +166,10 @@ def _grouped(
         i = (tile - tl.sum(tl.where(before, tiles, 0))) * TOKENS + tl.arange(0, TOKENS)
         ours = tl.load(lists + expert * pairs + tl.minimum(i, count - 1)).to(tl.int64)
         rows, outputs = weight_rows(tl.program_id(0) % BLOCKS, OUTPUTS, ROWS, GATE)
-        weights = weight + (expert * HEIGHT + rows).to(tl.int64) * INPUTS
-        y = tile_product(x + ours // PAIRS_PER_ROW * INPUTS, weights, 0, INPUTS, INPUTS, BLOCK)
+        tokens, rows = x + ours // PAIRS_PER_ROW * INPUTS, expert * HEIGHT + rows
+        y = tile_product(
+            tokens, i < count, weight, scales, zeros, GROUP, rows, 0, INPUTS, INPUTS, BLOCK
+        )
         if GATE is not None:
             y = gate_pairs(y, GATE)
         mask = (i < count)[:, None] & (outputs < OUTPUTS)[None, :]
@@ -199,8 +213,8 @@ def experts(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Rows,
+    down: Rows,
     activation: str,
     *,
     norm: Norm | None = None,
@@ -209,23 +223,23 @@ def experts(
     x, ids, shares = x.contiguous(), ids.contiguous(), weights.contiguous()
     residual = None if residual is None else residual.contiguous()
     (count, top_k), (size, hidden, width) = ids.shape, down.shape
-    pairs = count * top_k
+    pairs, plain = count * top_k, isinstance(down, Tensor)
     middle, out = x.new_empty(pairs, width), torch.empty_like(x)
 
     if count == 1:
-        tile = vector_tile(2 * width * top_k, hidden)
+        tile = vector_tile(2 * width * top_k, hidden, plain)
         card.launch(
             _one_token_up,
             (ceil_div(2 * width, tile.rows), top_k),
-            *(x, ids, gate_up, middle, *(norm or (None, None, None))),
+            *(x, ids, *unpack(card, gate_up), middle, *(norm or (None, None, None))),
             *(hidden, width, activation, tile.rows, tile.block),
             **tile.options,
         )
-        tile = _down_tile(width)
+        tile = down_tile(width)
         card.launch(
             _one_token_down,
             (ceil_div(hidden, tile.rows),),
-            *(middle, ids, shares, down, residual, out),
+            *(middle, ids, shares, *unpack(card, down), residual, out),
             *(hidden, width, top_k, power_of_two(top_k), tile.rows, tile.block),
             **tile.options,
         )
@@ -242,12 +256,12 @@ def experts(
         (x, gate_up, middle, top_k, activation),
         (middle, down, results, 1, None),
     ):
-        tile = expert_tile(card, power_of_two(count) * top_k / size, x.itemsize)
+        tile = expert_tile(card, power_of_two(count) * top_k / size, x.itemsize, plain)
         most_tiles = min(pairs, size + pairs // tile.tokens)
         card.launch(
             _grouped,
             (most_tiles * ceil_div(weight.shape[1], tile.rows),),
-            *(source, weight, target, lists, counts, pairs, per_row),
+            *(source, *unpack(card, weight), target, lists, counts, pairs, per_row),
             *(source.shape[1], target.shape[1], gate, size, power_of_two(size)),
             *(tile.tokens, tile.rows, tile.block),
             **tile.options,
@@ -255,7 +269,3 @@ def experts(
     grid = (count, ceil_div(hidden, 1024))
     card.launch(_combine, grid, results, shares, residual, out, hidden, top_k, 1024)
     return out
-
-
-def _down_tile(width: int) -> Tile:
-    return Tile(1, 2, max(min(power_of_two(width), 1024), 256))

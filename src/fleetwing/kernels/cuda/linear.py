@@ -2,12 +2,11 @@
 faster than cuBLAS, with their neighbours fused in. With many, cuBLAS takes over."""
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fleetwing.kernels.cuda.activation import gate_pairs, gated
+from fleetwing.kernels.cuda.activation import gate_pairs
 from fleetwing.kernels.cuda.card import (
     Card,
     ceil_div,
@@ -15,10 +14,14 @@ from fleetwing.kernels.cuda.card import (
     power_of_two,
     wait_for_inputs,
 )
-from fleetwing.kernels.cuda.norm import rms_norm
-from fleetwing.kernels.cuda.products import prefetch, tile_product, vector_product, weight_rows
-from fleetwing.kernels.cuda.tiles import linear_tile, vector_tile
+from fleetwing.kernels.cuda.linear_hopper import few_tokens_on_hopper
+from fleetwing.kernels.cuda.linear_many import linear_many
+from fleetwing.kernels.cuda.norm import rms_norm, to_fp8
+from fleetwing.kernels.cuda.products import tile_product, vector_product, weight_rows
+from fleetwing.kernels.cuda.quantized import unpack
+from fleetwing.kernels.cuda.tiles import linear_tile, quantized_tile, vector_tile
 from fleetwing.ops.norm import Norm
+from fleetwing.ops.quantized import Rows
 
 
 @triton.jit
@@ -45,6 +48,9 @@ def _finish(
 def _one_token(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    GROUP: tl.constexpr,
     bias: tl.tensor | None,
     residual: tl.tensor | None,
     out: tl.tensor,
@@ -59,8 +65,9 @@ def _one_token(
     PDL: tl.constexpr,
 ) -> None:
     rows, outputs = weight_rows(tl.program_id(0), OUTPUTS, ROWS, GATE)
-    weights = weight + rows.to(tl.int64)[:, None] * INPUTS
-    y = vector_product(x, weights, norm_weight, EPS, OFFSET, INPUTS, BLOCK, PDL)
+    y = vector_product(
+        x, weight, scales, zeros, GROUP, rows, norm_weight, EPS, OFFSET, INPUTS, BLOCK, PDL
+    )
     places = outputs[None, :]
     _finish(y[None, :], bias, residual, out, rows, places, places < OUTPUTS, GATE)
 
@@ -69,6 +76,9 @@ def _one_token(
 def _few_tokens(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    GROUP: tl.constexpr,
     bias: tl.tensor | None,
     residual: tl.tensor | None,
     out: tl.tensor,
@@ -82,23 +92,18 @@ def _few_tokens(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     SPAN: tl.constexpr = INPUTS // SPLITS
     tiles = tl.cdiv(count, TOKENS)
     tile, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
     rows, outputs = weight_rows(tile // tiles, OUTPUTS, ROWS, GATE)
-    weights = weight + rows.to(tl.int64) * INPUTS
     tokens = tile % tiles * TOKENS + tl.arange(0, TOKENS)
-    if PDL and PREFETCH:
-        prefetch(weights, split * SPAN, INPUTS, PREFETCH)
     wait_for_inputs(PDL)
-    y = tile_product(
-        x + tl.minimum(tokens, count - 1) * INPUTS, weights, split * SPAN, SPAN, INPUTS, BLOCK
-    )
+    x, real = x + tokens * INPUTS, tokens < count
+    y = tile_product(x, real, weight, scales, zeros, GROUP, rows, split * SPAN, SPAN, INPUTS, BLOCK)
     places = tokens[:, None] * OUTPUTS + outputs[None, :]
-    mask = (tokens < count)[:, None] & (outputs < OUTPUTS)[None, :]
+    mask = real[:, None] & (outputs < OUTPUTS)[None, :]
     if SPLITS == 1:
         _finish(y, bias, residual, out, rows, places, mask, GATE)
     else:
@@ -116,7 +121,7 @@ def _few_tokens(
 def linear(
     card: Card,
     x: Tensor,
-    weight: Tensor,
+    weight: Rows,
     bias: Tensor | None = None,
     *,
     norm: Norm | None = None,
@@ -124,62 +129,40 @@ def linear(
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    x = x.contiguous()
-    count, (rows, inputs) = len(x), weight.shape
-    if norm is not None and count > 1:
-        x, norm = rms_norm(card, x, norm), None
-    tile = (
-        vector_tile(rows, inputs)
-        if count == 1
-        else linear_tile(card, power_of_two(count), rows, inputs, x.itemsize)
-    )
+    x, matrix = x.contiguous(), unpack(card, weight)
+    count, (rows, inputs), plain = len(x), weight.shape, isinstance(weight, Tensor)
+    if count == 1:
+        tile = vector_tile(rows, inputs, plain)
+    elif isinstance(weight, Tensor):
+        tile = linear_tile(card, power_of_two(count), rows, inputs, x.itemsize, gate is not None)
+    else:
+        tile = quantized_tile(card, power_of_two(count), weight, x.itemsize)
     if tile is None:
-        return _with_cublas(card, x, weight, bias, gate, residual, out)
+        return linear_many(card, x, weight, bias, norm, gate, residual, out)
 
     outputs = rows // 2 if gate else rows
-    if out is None:
-        out = x.new_empty(count, outputs)
-    if residual is not None:
-        residual = residual.contiguous()
-    common = (x, weight, bias, residual, out, inputs, outputs, gate)
-    blocks = ceil_div(rows, tile.rows)
+    out = x.new_empty(count, outputs) if out is None else out
+    residual = None if residual is None else residual.contiguous()
+    common = (bias, residual, out, inputs, outputs, gate)
+    tiles = ceil_div(rows, tile.rows) * ceil_div(count, tile.tokens)
     if count == 1:
-        normalize = norm or (None, None, None)
-        card.launch(
-            _one_token, (blocks,), *common, *normalize, tile.rows, tile.block, **tile.options
-        )
+        sizes = (*(norm or (None, None, None)), tile.rows, tile.block)
+        card.launch(_one_token, (tiles,), x, *matrix, *common, *sizes, **tile.options)
         return out
-    tiles = blocks * ceil_div(count, tile.tokens)
+
+    x_scales = None
+    if tile.fp8:
+        x, x_scales = to_fp8(card, x, norm)
+    elif norm is not None:
+        x = rms_norm(card, x, norm)
     partials = None
     if tile.splits > 1:
         partials = x.new_empty(tiles, tile.splits, tile.tokens, tile.rows, dtype=torch.float32)
-    card.launch(
-        _few_tokens,
-        (tiles * tile.splits,),
-        *(*common, count, partials, card.counters(tiles)),
-        *(tile.tokens, tile.rows, tile.block, tile.splits, tile.prefetch),
-        **tile.options,
-    )
+    grid, sizes = (tiles * tile.splits,), (tile.tokens, tile.rows, tile.block, tile.splits)
+    args = (*common, count, partials, card.counters(tiles), *sizes)
+    if tile.fp8 or (card.gluon and plain and inputs % tile.block == 0):
+        args = (x, x_scales, *matrix[:2], *args, tile.stages)
+        card.launch(few_tokens_on_hopper, grid, *args, num_warps=tile.warps)
+    else:
+        card.launch(_few_tokens, grid, x, *matrix, *args, **tile.options)
     return out
-
-
-def _with_cublas(
-    card: Card,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    gate: str | None,
-    residual: Tensor | None,
-    out: Tensor | None,
-) -> Tensor:
-    if bias is None and gate is None:
-        if out is None and residual is not None:
-            return residual.addmm_(x, weight.T)
-        if out is not None and residual is None and x.is_cuda and out.dtype != x.dtype:
-            return torch.mm(x, weight.T, out_dtype=out.dtype, out=out)
-    y = F.linear(x, weight, bias)
-    if gate is not None:
-        y = gated(card, y, gate)
-    if residual is not None:
-        y += residual
-    return y if out is None else out.copy_(y)

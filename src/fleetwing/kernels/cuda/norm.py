@@ -1,10 +1,12 @@
 """Normalization."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fleetwing.kernels.cuda.card import Card, ceil_div, power_of_two, wait_for_inputs
+from fleetwing.kernels.cuda.quantized import narrow
 from fleetwing.ops.norm import Norm
 
 
@@ -13,6 +15,7 @@ def _rms_norm(
     x: tl.tensor,
     weight: tl.tensor | None,
     out: tl.tensor,
+    scales: tl.tensor | None,
     count: int,
     EPS: tl.constexpr,
     OFFSET: tl.constexpr,
@@ -27,24 +30,41 @@ def _rms_norm(
     mask = (rows < count) & (i < WIDTH)
     scale = 1.0
     if weight is not None:
-        scale = tl.load(weight + i, i < WIDTH).to(tl.float32) + OFFSET
+        scale = tl.load(weight + i, i < WIDTH, 0.0).to(tl.float32) + OFFSET
     wait_for_inputs(PDL)
     values = tl.load(x + rows * STRIDE + i, mask, 0.0).to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + EPS)
-    tl.store(out + rows * WIDTH + i, values * scale, mask)
+    if EPS is not None:
+        values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + EPS) * scale
+    if scales is not None:
+        values, steps = narrow(values, out.dtype.element_ty)
+        tl.store(scales + rows, steps, rows < count)
+    tl.store(out + rows * WIDTH + i, values, mask)
 
 
 def rms_norm(card: Card, x: Tensor, norm: Norm) -> Tensor:
-    out, width = x.new_empty(x.shape), x.shape[-1]
-    x = x.reshape(-1, width)
+    out = x.new_empty(x.shape)
+    _launch(card, x.reshape(-1, x.shape[-1]), norm, out, None)
+    return out
+
+
+def to_fp8(card: Card, x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    """norm(x) as codes, with a scale for each token."""
+    codes = x.new_empty(x.shape, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(len(x), 1, dtype=torch.float32)
+    _launch(card, x, norm, codes, scales)
+    return codes, scales
+
+
+def _launch(card: Card, x: Tensor, norm: Norm | None, out: Tensor, scales: Tensor | None) -> None:
     x = x if x.stride(1) == 1 else x.contiguous()
+    count, width = x.shape
     block = power_of_two(width)
     rows = max(1024 // block, 1)
-    stride = x.stride(0) if len(x) > 1 else width
+    weight, eps, offset = norm or (None, None, None)
+    stride = x.stride(0) if count > 1 else width
     card.launch(
         _rms_norm,
-        (ceil_div(len(x), rows),),
-        *(x, norm.weight, out, len(x), norm.eps, norm.offset, stride, width, rows, block),
+        (ceil_div(count, rows),),
+        *(x, weight, out, scales, count, eps, offset, stride, width, rows, block),
         num_warps=4 if block <= 2048 else 8,
     )
-    return out

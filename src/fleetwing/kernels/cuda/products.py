@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from fleetwing.kernels.cuda.card import wait_for_inputs
+from fleetwing.kernels.cuda.quantized import decode, fetch, scale_rows
 
 
 @triton.jit
@@ -30,14 +31,32 @@ def _load(start: tl.tensor, i: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexp
 
 
 @triton.jit
-def _load_once(start: tl.tensor, i: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    return tl.load(start + i, i < SIZE, 0.0, eviction_policy="evict_first")
+def _eights(x: tl.tensor) -> tl.tensor:
+    """A thread loads 8 neighbours, so it can add those up without talking to another."""
+    return tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 8, 8)), 2)
+
+
+@triton.jit
+def _nibble_products(fetched: "tuple[tl.tensor, tl.tensor, tl.tensor]", x: tl.tensor) -> tl.tensor:
+    """`_eights(decode(fetched) * x)`, in a third of the instructions.
+
+    A nibble that is masked where it lies reads as a subnormal float, its code times a power of 2.
+    """
+    codes, steps, origins = fetched
+    pairs = codes.to(tl.int32)
+    tiny = tl.interleave(pairs & 0xF, pairs & 0xF0).to(tl.float32, bitcast=True)
+    lift = tl.where(tl.arange(0, x.shape[1])[None, :] % 2 == 0, 2.0**90, 2.0**86)
+    return (_eights(tiny * (x * lift)) * 2.0**59 - origins.to(tl.float32) * _eights(x)) * steps
 
 
 @triton.jit
 def vector_product(
     x: tl.tensor,
-    weights: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    GROUP: tl.constexpr,
+    rows: tl.tensor,
     norm_weight: tl.tensor | None,
     EPS: tl.constexpr,
     OFFSET: tl.constexpr,
@@ -45,67 +64,67 @@ def vector_product(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> tl.tensor:
-    """The rows that `weights` [rows, 1] points at, times norm(x). No EPS means no norm.
+    """These rows of the weight, times norm(x). No EPS means no norm.
 
     It waits for `x` only once the first weights are on their way.
     """
     i = tl.arange(0, BLOCK)[None, :]
-    ahead = _load_once(weights, i, INPUTS)
+    rows = rows.to(tl.int64)
+    ahead = fetch(weight, scales, zeros, GROUP, rows, 0, INPUTS, BLOCK, True)
     wait_for_inputs(PDL)
-    # A thread loads 8 neighbours, so it can add those up without talking to another.
-    total = tl.zeros((weights.shape[0], BLOCK // 8), tl.float32)
+    total = tl.zeros((rows.shape[0], BLOCK // 8), tl.float32)
     squares = tl.zeros((1, BLOCK // 8), tl.float32)
     for first in tl.static_range(0, INPUTS, BLOCK):
         block = ahead
         if first + BLOCK < INPUTS:
-            ahead = _load_once(weights, first + BLOCK + i, INPUTS)
+            ahead = fetch(weight, scales, zeros, GROUP, rows, first + BLOCK, INPUTS, BLOCK, True)
         values = _load(x, first + i, INPUTS, BLOCK).to(tl.float32)
         if EPS is not None:
-            squares += tl.sum(tl.reshape(values * values, (1, BLOCK // 8, 8)), 2)
+            squares += _eights(values * values)
             if norm_weight is not None:
                 values *= _load(norm_weight, first + i, INPUTS, BLOCK).to(tl.float32) + OFFSET
-        total += tl.sum(
-            tl.reshape(block.to(tl.float32) * values, (total.shape[0], BLOCK // 8, 8)), 2
-        )
-    y = tl.sum(total, 1)
+        if zeros is not None:
+            total += _nibble_products(block, values)
+        else:
+            total += _eights(decode(block, GROUP, tl.float32) * values)
+    y = scale_rows(tl.sum(total, 1), scales, GROUP, rows)
     if EPS is not None:
         y *= tl.rsqrt(tl.sum(squares, 1) / INPUTS + EPS)
     return y
 
 
 @triton.jit
-def prefetch(
-    weights: tl.tensor, first: tl.tensor, INPUTS: tl.constexpr, SPAN: tl.constexpr
-) -> None:
-    """Start SPAN values of each row on their way to the L2 cache."""
-    lines = (
-        weights[:, None] + tl.minimum(first + tl.arange(0, SPAN // 64) * 64, INPUTS - 1)[None, :]
-    )
-    asm: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-    tl.inline_asm_elementwise(asm, "=r,l", [lines], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
 def tile_product(
     x: tl.tensor,
-    weights: tl.tensor,
+    real: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    GROUP: tl.constexpr,
+    rows: tl.tensor,
     first: tl.tensor,
     SPAN: tl.constexpr,
     INPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """[tokens] and [rows] of row pointers -> [tokens, rows], over SPAN inputs from `first` on."""
+    """[tokens] pointers, times rows of the weight -> [tokens, rows], over SPAN inputs.
+
+    Tokens that are not `real` are masked: repeating a real one would crowd one line of the cache.
+    """
     TOKENS: tl.constexpr = x.shape[0]
-    ROWS: tl.constexpr = weights.shape[0]
-    # Hopper's products want 64 rows on the left. With few tokens, the weights go there.
-    SWAP: tl.constexpr = TOKENS < 64
+    ROWS: tl.constexpr = rows.shape[0]
+    # Hopper's products want 64 rows on the left, and only that side can come from registers.
+    SWAP: tl.constexpr = TOKENS < 64 or scales is not None
     total = tl.zeros((ROWS, TOKENS) if SWAP else (TOKENS, ROWS), tl.float32)
+    rows = rows.to(tl.int64)
     for done in range(0, SPAN, BLOCK):
         i = first + done + tl.arange(0, BLOCK)[None, :]
-        values = _load(x[:, None], i, INPUTS, SPAN if SPAN % BLOCK == 0 else BLOCK)
-        block = _load(weights[:, None], i, INPUTS, SPAN if SPAN % BLOCK == 0 else BLOCK)
+        mask = real[:, None] if INPUTS % BLOCK == 0 else real[:, None] & (i < INPUTS)
+        values = tl.load(x[:, None] + i, mask, 0.0)
+        fetched = fetch(weight, scales, zeros, GROUP, rows, first + done, INPUTS, BLOCK, False)
+        block = decode(fetched, GROUP, values.dtype)
         if SWAP:
             total = tl.dot(block, values.T, total, input_precision="ieee")
         else:
             total = tl.dot(values, block.T, total, input_precision="ieee")
-    return total.T if SWAP else total
+    return scale_rows(total.T if SWAP else total, scales, GROUP, rows[None, :])

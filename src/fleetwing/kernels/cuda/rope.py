@@ -5,7 +5,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fleetwing.kernels.cuda.card import Card, ceil_div, power_of_two, wait_for_inputs
+from fleetwing.kernels.cuda.quantized import narrow, unpack
 from fleetwing.ops.norm import Norm
+from fleetwing.ops.quantized import Rows
 
 
 @triton.jit
@@ -29,7 +31,7 @@ def _rope_and_store(
     qkv: tl.tensor,
     q: tl.tensor,
     cache: tl.tensor,
-    slots: tl.tensor,
+    slots: tl.tensor | None,
     positions: tl.tensor,
     rope: tl.tensor | None,
     q_weight: tl.tensor | None,
@@ -60,7 +62,7 @@ def _rope_and_store(
     source = qkv + (token * ALL + head) * DIM
     a = tl.load(source + i, in_half, 0.0).to(tl.float32)
     b = tl.load(source + HALF + i, in_half, 0.0).to(tl.float32)
-    slot = tl.load(slots + token).to(tl.int64)
+    slot = token if slots is None else tl.load(slots + token).to(tl.int64)
     if rope is not None:
         angles = rope + tl.load(positions + token).to(tl.int64) * (2 * HALF) + i + 0 * head
         cos, sin = tl.load(angles, i < HALF), tl.load(angles + HALF, i < HALF)
@@ -93,6 +95,7 @@ def _store_kv(
     k: tl.tensor,
     v: tl.tensor,
     cache: tl.tensor,
+    scales: tl.tensor | None,
     slots: tl.tensor,
     k_token: int,
     k_head: int,
@@ -109,17 +112,22 @@ def _store_kv(
     i = tl.arange(0, BLOCK)[None, :]
     mask = (head < KV_HEADS) & (i < DIM)
     wait_for_inputs(PDL)
-    target = cache + (tl.load(slots + token).to(tl.int64) * KV_HEADS + head) * (2 * DIM) + i
-    keys = tl.load(k + token * k_token + head * k_head + i, mask)
-    values = tl.load(v + token * v_token + head * v_head + i, mask)
-    tl.store(target, keys, mask)
-    tl.store(target + DIM, values, mask)
+    entry = 2 * (tl.load(slots + token).to(tl.int64) * KV_HEADS + head)
+    keys = tl.load(k + token * k_token + head * k_head + i, mask, 0.0)
+    values = tl.load(v + token * v_token + head * v_head + i, mask, 0.0)
+    if scales is not None:
+        keys, key_scales = narrow(keys.to(tl.float32), cache.dtype.element_ty)
+        values, value_scales = narrow(values.to(tl.float32), cache.dtype.element_ty)
+        tl.store(scales + entry, key_scales, head < KV_HEADS)
+        tl.store(scales + entry + 1, value_scales, head < KV_HEADS)
+    tl.store(cache + entry * DIM + i, keys, mask)
+    tl.store(cache + (entry + 1) * DIM + i, values, mask)
 
 
 def rope_and_store(
     card: Card,
     qkv: Tensor,
-    cache: Tensor,
+    cache: Rows,
     slots: Tensor,
     positions: Tensor,
     rope: Tensor | None,
@@ -133,22 +141,27 @@ def rope_and_store(
     half = (dim if rope is None else rope.shape[1]) // 2
     rows = max(1024 // power_of_two(half), 1)
     norms = (q_norm.weight, *k_norm) if q_norm and k_norm else (None,) * 4
+    # For an 8-bit cache, keys and values stop over in a plain one, in the order of their tokens.
+    plain = cache if isinstance(cache, Tensor) else qkv.new_empty(count, kv_heads, 2, dim)
     card.launch(
         _rope_and_store,
         (count * ceil_div(all_heads, rows),),
-        *(qkv.contiguous(), q, cache, slots, positions, rope, *norms, heads, kv_heads, dim),
+        *(qkv.contiguous(), q, plain, slots if plain is cache else None),
+        *(positions, rope, *norms, heads, kv_heads, dim),
         *(half, power_of_two(half), power_of_two(max(dim - 2 * half, 1)), rows),
     )
+    if plain is not cache:
+        store_kv(card, plain[:, :, 0], plain[:, :, 1], cache, slots)
     return q
 
 
-def store_kv(card: Card, k: Tensor, v: Tensor, cache: Tensor, slots: Tensor) -> None:
+def store_kv(card: Card, k: Tensor, v: Tensor, cache: Rows, slots: Tensor) -> None:
     k, v = (t if t.stride(2) == 1 else t.contiguous() for t in (k, v))
     count, kv_heads, dim = k.shape
     rows = max(1024 // power_of_two(dim), 1)
     card.launch(
         _store_kv,
         (count, ceil_div(kv_heads, rows)),
-        *(k, v, cache, slots, *k.stride()[:2], *v.stride()[:2]),
+        *(k, v, *unpack(card, cache)[:2], slots, *k.stride()[:2], *v.stride()[:2]),
         *(kv_heads, dim, rows, power_of_two(dim)),
     )

@@ -5,6 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fleetwing.kernels.cuda.card import Card, ceil_div, wait_for_inputs
+from fleetwing.kernels.cuda.quantized import decode, fetch, scale_rows, unpack
+from fleetwing.ops.quantized import Rows
 
 BLOCK = tl.constexpr(1024)
 
@@ -52,6 +54,28 @@ def _take_rows(
     tl.store(out + row * WIDTH + i, values, i < WIDTH)
 
 
+@triton.jit
+def _decode_rows(
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor | None,
+    GROUP: tl.constexpr,
+    index: tl.tensor | None,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    row = (tl.program_id(0) // BLOCKS + tl.arange(0, 1)).to(tl.int64)
+    first = tl.program_id(0) % BLOCKS * BLOCK
+    wait_for_inputs(PDL)
+    source = row if index is None else tl.load(index + row).to(tl.int64)
+    fetched = fetch(values, scales, zeros, GROUP, source, first, WIDTH, BLOCK.value, True)
+    x = scale_rows(decode(fetched, GROUP, tl.float32), scales, GROUP, source[:, None])
+    i = first + tl.arange(0, BLOCK)[None, :]
+    tl.store(out + row[:, None] * WIDTH + i, x, i < WIDTH)
+
+
 def lookup(card: Card, table: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     count = len(rows)
     out = card.indices(count)
@@ -76,5 +100,16 @@ def take_rows(card: Card, x: Tensor, index: Tensor, out: Tensor | None = None) -
     return out
 
 
-def embed(card: Card, ids: Tensor, weight: Tensor) -> Tensor:
-    return take_rows(card, weight, ids)
+def embed(card: Card, ids: Tensor, weight: Rows) -> Tensor:
+    return take_rows(card, weight, ids) if isinstance(weight, Tensor) else dense(card, weight, ids)
+
+
+def dense(card: Card, weight: Rows, index: Tensor | None = None) -> Tensor:
+    """The numbers that a matrix stands for. A quantized one may be cut to some of its rows."""
+    if isinstance(weight, Tensor):
+        return weight
+    count, width = weight.shape[0] if index is None else len(index), weight.shape[1]
+    out = weight.values.new_empty(count, width, dtype=weight.dtype)
+    grid = (count * ceil_div(width, BLOCK.value),)
+    card.launch(_decode_rows, grid, *unpack(card, weight), index, out, width)
+    return out

@@ -1,0 +1,76 @@
+"""The loop over keys that tiles and pieces share.
+
+The query heads that share a KV head are rows of one product, so keys and values are read once.
+Scores are kept in base 2.
+"""
+
+import triton
+import triton.language as tl
+
+from fleetwing.kernels.cuda.quantized import widen
+
+LOWEST = tl.constexpr(-1e30)  # Unlike -inf, it can be subtracted from itself.
+
+
+@triton.jit
+def load_heads(
+    starts: tl.tensor, real: tl.tensor, DIM: tl.constexpr, PADDED_DIM: tl.constexpr
+) -> tl.tensor:
+    d = tl.arange(0, PADDED_DIM)[None, :]
+    mask = real[:, None] if DIM == PADDED_DIM else real[:, None] & (d < DIM)
+    return tl.load(starts[:, None] + d, mask, 0.0)
+
+
+@triton.jit
+def sweep(
+    state: "tuple[tl.tensor, tl.tensor, tl.tensor]",
+    q: tl.tensor,
+    cache: tl.tensor,
+    scales: tl.tensor | None,
+    head_entry: tl.tensor,
+    slots: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    newest: tl.tensor | None,
+    SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Fold keys [first, end) into each row's (weighted values, best score, sum of weights).
+
+    `newest` is the last key that each row may see; None means all, in whole blocks.
+    """
+    total, best, weight = state
+    for start in range(first, end, BLOCK):
+        keys = start + tl.arange(0, BLOCK)
+        real = keys < end if newest is not None else keys == keys
+        # An entry is a head's key, and its value is the next one.
+        entries = tl.load(slots + keys, real, 0).to(tl.int64) * (2 * KV_HEADS) + head_entry
+        k = widen(load_heads(cache + entries * DIM, real, DIM, q.shape[1]), q.dtype)
+        scores = tl.dot(q, k.T, input_precision="ieee") * SCALE
+        if scales is not None:
+            scores *= tl.load(scales + entries, real, 0.0)[None, :]
+        if SOFTCAP > 0:
+            scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
+        if newest is not None:
+            visible = keys[None, :] <= newest[:, None]
+            if WINDOW:
+                visible &= keys[None, :] > newest[:, None] - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        shares, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
+        best, weight = new_best, weight * fade + tl.sum(shares, 1)
+        v = widen(load_heads(cache + entries * DIM + DIM, real, DIM, q.shape[1]), q.dtype)
+        if scales is not None:
+            v = (v * tl.load(scales + entries + 1, real, 0.0)[:, None]).to(q.dtype)
+        total = tl.dot(shares.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
+    return total, best, weight
+
+
+@triton.jit
+def no_keys(ROWS: tl.constexpr, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    lowest = tl.full((ROWS,), LOWEST, tl.float32)
+    return tl.zeros((ROWS, DIM), tl.float32), lowest, tl.zeros((ROWS,), tl.float32)

@@ -1,0 +1,72 @@
+"""Quantized weights and caches, on trained weights."""
+
+import pytest
+import torch
+
+from fleetwing.layers.quant.at_load import choose_format
+from fleetwing.ops.quantized import dense, quantize
+from tests.gpu.accuracy import MODEL, Judge, licence_tokens
+from tests.tiny import request, run
+
+
+def round_weights(model, method):
+    for name, weight in model.named_parameters():
+        if weight.ndim == 2:
+            format = choose_format(method, "wide" if "embed" in name else "any", weight.shape[1])
+            weight.data = dense(quantize(weight.data, *format))
+
+
+@pytest.mark.parametrize("method", ["int8", "fp8", "int4"])
+def test_weights_match_their_own_numbers_in_transformers(method):
+    judge, text = Judge(MODEL), licence_tokens()
+    round_weights(judge.exact, method)
+    judge.rounded.load_state_dict(judge.exact.state_dict())
+    # In larger steps fp8 rounds the activations too: a test below bounds that.
+    engine = judge.engine(
+        quantization=method, max_num_seqs=8, max_num_batched_tokens=16 if method == "fp8" else 512
+    )
+
+    judge.check(engine, [text[:400]], 48)
+    judge.check(engine, [text[100 * i : 130 * i + 20] for i in range(8)], 24)
+
+
+def divergence(judge, **options):
+    """Our mean KL divergence from float32, and a function that gives a model's own."""
+    engine, text = judge.engine(max_num_seqs=2, **options), licence_tokens()[:1000]
+    (result,) = run(engine, [request(text, 50, prompt_logprobs=64, logprobs=64)])
+    scores = result.prompt_logprobs + result.logprobs
+    tokens = torch.tensor([text + result.tokens[:-1]]).cuda()
+    best = torch.tensor([score.top_ids for score in scores]).cuda()
+
+    @torch.no_grad()
+    def logits(model):
+        return model(tokens).logits[0].gather(1, best)
+
+    want = logits(judge.exact).log_softmax(-1)
+
+    def measure(got):
+        return (want.exp() * (want - got.log_softmax(-1))).sum(-1).mean()
+
+    ours = measure(want.new_tensor([score.top_logprobs for score in scores]))
+    return ours, lambda model: measure(logits(model))
+
+
+@pytest.mark.parametrize(("format", "bound"), [("int8", 0.01), ("fp8", 0.05)])
+def test_an_8_bit_cache_stays_near_float32(format, bound):
+    ours, _ = divergence(Judge(MODEL), kv_cache_dtype=format, max_num_batched_tokens=512)
+
+    assert 0 < ours < bound
+
+
+@pytest.mark.parametrize("step_tokens", [100, 512])
+def test_fp8_products_lose_what_the_same_rounding_loses_in_transformers(step_tokens):
+    judge = Judge(MODEL)
+    ours, measure = divergence(judge, quantization="fp8", max_num_batched_tokens=step_tokens)
+
+    round_weights(judge.exact, "fp8")
+    for module in judge.exact.model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_pre_hook(lambda _, args: dense(quantize(args[0], "fp8")))
+
+    print(f"mean KL: ours {ours:.4f}, Transformers' {measure(judge.exact):.4f}")
+    assert 0 < ours < 1.25 * measure(judge.exact)

@@ -1,0 +1,63 @@
+"""Each kernel reads a format as the numbers that it stands for."""
+
+import pytest
+import torch
+
+from fleetwing.kernels.cuda import twins
+from fleetwing.kernels.cuda.tiles import multiplies_in_fp8
+from fleetwing.ops.experts import route
+from fleetwing.ops.norm import Norm, rms_norm
+from fleetwing.ops.op import REFERENCES
+from fleetwing.ops.quantized import dense, quantize
+from tests.kernels.cuda.twin import assert_close, both, widen
+
+FORMATS = [("int8", None), ("fp8", None), ("fp8", 128), ("int4", 128), ("int4", 32)]
+formats = pytest.mark.parametrize("format", FORMATS, ids=str)
+
+
+@formats
+@pytest.mark.parametrize("tokens", [1, 11, 37, 300])
+def test_linear(card, random, dtype, format, tokens):
+    rows, inputs = 96, 2304
+    x, norm, bias = random(tokens, inputs), Norm(random(inputs), 1e-2), random(rows)
+    weight = quantize(random(rows, inputs, std=inputs**-0.5) * random(rows, 1), *format)
+    options = {"gate": "silu", "residual": random(tokens, rows // 2)}
+
+    got, want = both(card, "linear", x, weight, bias, norm=norm, **options)
+
+    if tokens > 16 and multiplies_in_fp8(card, weight):
+        rounded = dense(quantize(rms_norm(*widen((x, norm))), "fp8"))
+        want = REFERENCES["linear"](rounded, *widen((weight, bias)), **widen(options))
+    assert_close(got, want)
+
+
+@formats
+@pytest.mark.parametrize("tokens", [1, 21])
+def test_experts(card, random, format, tokens):
+    weights = [quantize(random(4, rows, 128, std=0.1), *format) for rows in (256, 128)]
+    x, routes = random(tokens, 128), route(random(tokens, 4), 2, True)
+
+    assert_close(*both(card, "experts", x, *routes, *weights, "silu"))
+
+
+@formats
+def test_embed(card, random, format):
+    ids = torch.tensor([8, 0, 8], dtype=torch.int32, device=card.device)
+
+    assert_close(*both(card, "embed", ids, quantize(random(9, 1280), *format)))
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8"])
+def test_an_8_bit_cache_is_written_as_finely_as_by_the_reference(card, random, format):
+    ours, theirs = (quantize(random(6, 3, 2, 80), format) for _ in range(2))
+    slots = torch.tensor([5, 1, 2, 3], dtype=torch.int32, device=card.device)
+    qkv = random(4, 12 * 80)
+    qkv[2], qkv[3, -1] = 0, torch.nan
+
+    twins(card)["rope_and_store"](qkv, ours, slots, slots, None)
+    REFERENCES["rope_and_store"](qkv, theirs, slots, slots, None)
+
+    exact = qkv.float().view(4, 4, 3, 80)[:, 2:].transpose(1, 2)
+    errors = [(widen(cache[slots]) - exact).norm(dim=-1) for cache in (ours, theirs)]
+    torch.testing.assert_close(*errors, rtol=0.02, atol=0, equal_nan=True)
+    assert errors[0].isnan().sum() == 1
