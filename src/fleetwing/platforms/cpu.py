@@ -8,12 +8,15 @@ from typing import Any
 import psutil
 import torch
 
+from fleetwing.core.cache import CacheSpec
+from fleetwing.kernels.cpu.cache import new_cache
 from fleetwing.kernels.cpu.isa import Isa, available
 from fleetwing.kernels.cpu.launcher import Launcher
-from fleetwing.kernels.cpu.packing import Arena, pack
+from fleetwing.kernels.cpu.packing import pack
 from fleetwing.kernels.cpu.replay import Replay
 from fleetwing.kernels.cpu.threads import thread_count
 from fleetwing.kernels.cpu.twins import twins
+from fleetwing.ops.quantized import Rows
 from fleetwing.platforms.platform import Platform, Tuning
 
 CGROUP = Path("/sys/fs/cgroup")
@@ -33,7 +36,7 @@ class CpuPlatform(Platform):
     def __init__(self, device: str = "cpu", isa: Isa | None = None) -> None:
         """`isa` defaults to the best instruction set that the processor has."""
         self.device = torch.device("cpu")
-        self._launcher, self._arena = Launcher(isa or available()[0]), Arena()
+        self._launcher = Launcher(isa or available()[0])
         self.ops = twins(self._launcher)
 
     def describe(self) -> str:
@@ -49,7 +52,10 @@ class CpuPlatform(Platform):
         return min(host.available, limit - ours), min(host.total, limit)
 
     def pack(self, weight: Any) -> Any:
-        return pack(self._launcher.isa, self._arena, weight) if "linear" in self.ops else weight
+        return pack(self._launcher, weight) if "linear" in self.ops else weight
+
+    def new_cache(self, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Rows:
+        return new_cache(self._launcher, spec, slots, dtype)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return Replay(self._launcher, step)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from fleetwing.core.cache import CacheSpec
+from fleetwing.kernels.cpu import attention
 from fleetwing.ops.attention import CacheView, Layout, attend, plan_attention
 from fleetwing.ops.cache import empty_cache
 from fleetwing.ops.norm import Norm
@@ -15,11 +16,16 @@ from tests.kernels.cpu.cases import BF16, F16, F32, TOLERANCE, assert_near, vari
 
 KV_HEADS, LENGTH = 2, 340
 # (start, count) for each entry.
-STEPS = [[(0, 1)], [(31, 1), (32, 1), (330, 1)], [(0, 170), (200, 3), (7, 1), (129, 67), (0, 6)]]
+STEPS = [
+    [(0, 1)],
+    [(0, 1), (31, 1), (32, 1), (330, 1)],
+    [(0, 170), (200, 3), (7, 1), (129, 67), (0, 6)],
+]
 
 
-def cache_of(spec, slots, dtype):
-    cache = empty_cache(spec, slots, dtype, torch.device("cpu"))
+def cache_of(spec, slots, dtype, cpu=None):
+    """In the platform's own order in memory, or else in the reference's."""
+    cache = cpu.new_cache(spec, slots, dtype) if cpu else empty_cache(spec, slots, dtype, "cpu")
     cache[:] = torch.full(cache.shape, torch.nan).to(dtype)
     return cache
 
@@ -45,13 +51,16 @@ def name(dtype):
     ),
 )
 @pytest.mark.parametrize(("window", "softcap"), [(None, 0.0), (70, 0.0), (5, 2.0)])
-def test_attention_matches_on_scattered_slots(cpu, dtype, kind, dim, group, window, softcap):
+def test_attention_matches_on_scattered_slots(
+    cpu, dtype, kind, dim, group, window, softcap, monkeypatch
+):
+    monkeypatch.setattr(attention, "_splits", lambda tasks: 3 if tasks > 6 else 1)
     spec = CacheSpec(KV_HEADS * group, KV_HEADS, dim, kind or name(dtype), window)
     for entries in STEPS:
         starts, counts = np.array(entries).T
         rows, tokens = np.arange(len(entries))[::-1], int(counts.sum())
         table = torch.randperm(len(rows) * LENGTH).view(-1, LENGTH).int()
-        cache = cache_of(spec, table.numel(), dtype)
+        cache = cache_of(spec, table.numel(), dtype, None if window else cpu)
         for row, (start, count) in zip(rows, entries, strict=True):
             slots = table[row, max(start + 1 - (window or LENGTH), 0) : start + count]
             store_kv(*torch.randn(2, len(slots), KV_HEADS, dim).to(dtype), cache, slots)
@@ -83,7 +92,7 @@ def test_rope_and_store_matches(cpu, dtype, kind, dim, rotary_dim, normed):
     angles = torch.randn(50, rotary_dim // 2)
     rope = torch.cat([angles.cos(), angles.sin()], 1)
     norms = [Norm(w, 1e-6, 1.0) for w in (torch.randn(2, dim) / 4).to(dtype) if normed]
-    cache, exact = cache_of(spec, 400, dtype), torch.full((400, KV_HEADS, 2, dim), torch.nan)
+    cache, exact = cache_of(spec, 400, dtype, cpu), torch.full((400, KV_HEADS, 2, dim), torch.nan)
 
     with using(cpu.ops):
         q = rope_and_store(qkv, cache, slots, positions, rope, *norms)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fleetwing.kernels.cpu.arena import Arena
 from fleetwing.kernels.cpu.compiler import address
 from fleetwing.kernels.cpu.isa import Isa
 from fleetwing.kernels.cpu.recording import Buffers, Recording
@@ -22,7 +23,7 @@ Argument = Tensor | int | float | None
 class Launcher:
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
-        self.buffers = Buffers()
+        self.arena, self.buffers = Arena(), Buffers()
         self.recording: Recording | None = None
 
     def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fleetwing.kernels.cpu.activation import CODES, IDENTITY, gated
 from fleetwing.kernels.cpu.launcher import FLOATS, Launcher, blocks, contiguous
 from fleetwing.kernels.cpu.norm import fits, rms_norm
-from fleetwing.kernels.cpu.packing import Packed
+from fleetwing.kernels.cpu.packing import DEPTH, Packed
 from fleetwing.kernels.cpu.pointwise import add
 from fleetwing.ops.norm import Norm
 from fleetwing.ops.op import REFERENCES
@@ -85,7 +85,7 @@ def product(
 
     count = blocks(rows, cpu.isa.rows)
     lines = count * cpu.isa.rows * weight.chunks
-    tiles = cpu.empty(torch.int32, lines * scheme.depth // scheme.unit)
+    tiles = cpu.empty(torch.int32, lines * DEPTH // scheme.unit)
     notes = cpu.empty(torch.float32, lines, 2) if scheme.operand == "int8" else None
     scales, eps, offset = norm or (None, 0.0, 0.0)
     cpu.launch(

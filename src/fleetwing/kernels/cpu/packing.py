@@ -1,8 +1,6 @@
 """Weights in panels: a few dozen outputs side by side, so that a product reads them in order."""
 
-import contextlib
 import math
-import mmap
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,13 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fleetwing.kernels.cpu.isa import Isa
-from fleetwing.kernels.cpu.launcher import FLOATS, blocks
+from fleetwing.kernels.cpu.launcher import FLOATS, Launcher, blocks
 from fleetwing.ops.quantized import Quantized, Rows
 
 UINT8_ZERO = 128  # The int8 dot product wants one side unsigned.
-DEPTH = 32
-HUGE_PAGE = 2**21
-ARENA = 32 * HUGE_PAGE
+DEPTH = 32  # Inputs in a chunk. In 8 bits they share a scale, and an outlier harms them all.
 SLAB = 2**22  # Numbers that are laid out at once, which bounds the copies.
 
 
@@ -25,7 +21,6 @@ class Scheme(NamedTuple):
     storage: str  # What the weights are kept as.
     operand: str  # What the inputs become, to be multiplied with them.
     grouped: bool  # Scales change along the inputs, or there are zero points.
-    depth: int  # Inputs in a chunk.
 
     @property
     def unit(self) -> int:
@@ -51,32 +46,15 @@ class Packed:
         return self.values.device
 
 
-class Arena:
-    """Memory in huge pages, where the system has them. Streaming weights then misses no TLB."""
-
-    def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
-
-    def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        if size > len(self._rest):
-            memory = mmap.mmap(-1, max(size, ARENA) + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(AttributeError, OSError):
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            whole = torch.frombuffer(memory, dtype=torch.uint8)
-            self._rest = whole[-whole.data_ptr() % HUGE_PAGE :]
-        taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
-        return taken.view(dtype).view(shape)
-
-
-def pack(isa: Isa, arena: Arena, weight: Rows) -> Packed | Rows:
+def pack(cpu: Launcher, weight: Rows) -> Packed | Rows:
     """[..., outputs, inputs]. A weight that the kernels cannot read comes back as it is."""
+    isa, arena = cpu.isa, cpu.arena
     scheme = _choose_scheme(isa, weight)
     if scheme is None:
         return weight
     *stack, outputs, inputs = weight.shape
-    panels, chunks = blocks(outputs, isa.panel), blocks(inputs, scheme.depth)
-    size = chunks * scheme.depth * isa.panel // (2 if scheme.storage == "int4" else 1)
+    panels, chunks = blocks(outputs, isa.panel), blocks(inputs, DEPTH)
+    size = chunks * DEPTH * isa.panel // (2 if scheme.storage == "int4" else 1)
     dtype = weight.dtype if isinstance(weight, Tensor) else torch.uint8
     values = arena.empty(dtype, math.prod(stack), panels, size)
     step = blocks(SLAB, size)
@@ -102,22 +80,21 @@ def _choose_scheme(isa: Isa, weight: Rows) -> Scheme | None:
         return None
     if not isinstance(weight, Quantized):
         paired = weight.dtype == torch.bfloat16 and isa.bf16_dot
-        return Scheme(FLOATS[weight.dtype], "bfloat16" if paired else "float32", False, DEPTH)
+        return Scheme(FLOATS[weight.dtype], "bfloat16" if paired else "float32", False)
     storage = weight.format
     grouped = weight.scales.shape[-1] > 1 or storage == "int4"
     if (grouped and weight.group % DEPTH) or (weight.zeros is None) == (storage == "int4"):
         return None
     # Inputs are rounded to 8 bits only in a 16-bit model: float32 is asked for to be exact.
     if storage == "fp8" or not isa.int8_dot or weight.dtype == torch.float32:
-        return Scheme(storage, "float32", grouped, DEPTH)
-    depth = DEPTH if grouped and weight.group % (2 * DEPTH) else 2 * DEPTH
-    return Scheme("uint8" if storage == "int8" else storage, "int8", grouped, depth)
+        return Scheme(storage, "float32", grouped)
+    return Scheme("uint8" if storage == "int8" else storage, "int8", grouped)
 
 
 def _lay_out(rows: Rows, scheme: Scheme, panel: int) -> Tensor:
     x = rows if isinstance(rows, Tensor) else rows.codes().view(torch.uint8)
-    if len(x) % panel or x.shape[1] % scheme.depth:
-        x = F.pad(x, (0, -x.shape[1] % scheme.depth, 0, -len(x) % panel))
+    if len(x) % panel or x.shape[1] % DEPTH:
+        x = F.pad(x, (0, -x.shape[1] % DEPTH, 0, -len(x) % panel))
     if scheme.storage == "uint8":
         x = x ^ UINT8_ZERO
     # A unit moves as one element, which is several times faster.

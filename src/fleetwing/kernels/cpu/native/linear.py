@@ -2,26 +2,30 @@
 
 from typing import Any
 
+import numpy as np
+
 from fleetwing.kernels.cpu.native.activation import activate
+from fleetwing.kernels.cpu.native.formats import ROUNDER
 from fleetwing.kernels.cpu.native.kernel import kernel
 from fleetwing.kernels.cpu.native.memory import Memory, load_words, local, prefetch, view
 from fleetwing.kernels.cpu.native.norm import inverse_rms_of
-from fleetwing.kernels.cpu.native.tile import add_products, store_tile, zero_tile
+from fleetwing.kernels.cpu.native.tile import add_products, add_scaled, store_tile, zero_tile
 from fleetwing.kernels.cpu.native.types import BITS, Pointer, inline
 from fleetwing.kernels.cpu.native.vector import absolute, full, largest, total
-from fleetwing.kernels.cpu.packing import UINT8_ZERO, Scheme
+from fleetwing.kernels.cpu.packing import DEPTH, UINT8_ZERO, Scheme
 
 STREAM_AHEAD = 4096  # Bytes by which prefetching leads, when the weights are read only once.
+INT8_PEAK, INT8_STEP, SMALLEST_PEAK = np.array([127, 1 / 127, 1e-30], np.float32)
 
 
 def prepare(memory: Memory, dtype: str, scheme: Scheme) -> Any:
-    """Normalize a tile's rows, and store them as [chunks, rows, depth] operands.
+    """Normalize a tile's rows, and store them as [chunks, rows, DEPTH] operands.
 
     int8 operands get a scale for each row of a chunk, and beside it the row's sum, which undoes the
     weights' zero point. If that is the same throughout, the first chunk has the whole sum.
     """
     load, store, rows = memory.load, memory.store, memory.isa.rows
-    depth, integer, grouped = scheme.depth, scheme.operand == "int8", scheme.grouped
+    integer, grouped = scheme.operand == "int8", scheme.grouped
     inverse_rms = inverse_rms_of(memory)
 
     @kernel(x=dtype, sources="int32", weight=dtype, tiles=scheme.operand, notes="float32")
@@ -47,23 +51,23 @@ def prepare(memory: Memory, dtype: str, scheme: Scheme) -> Any:
             source = x + token * inputs
             scale = inverse_rms(source, inputs, 0.0, eps) if normed and present else 1.0
             first = tile * chunks * rows + row - tile * rows
-            sums = full(0, depth)
+            sums = full(0, DEPTH)
             for chunk in range(chunks):
-                at, left = first + chunk * rows, inputs - chunk * depth if present else 0
-                y = load(source + chunk * depth, depth, left) * scale
+                at, left = first + chunk * rows, inputs - chunk * DEPTH if present else 0
+                y = load(source + chunk * DEPTH, DEPTH, left) * scale
                 if weight:
-                    y *= load(weight + chunk * depth, depth, left) + offset
+                    y *= load(weight + chunk * DEPTH, DEPTH, left) + offset
                 if integer:
-                    step = max(largest(absolute(y)), 1e-30) / 127
-                    store(tiles + at * depth, y * (1 / step))
-                    # Adding 0 * y carries a NaN on, which rounding to int8 would lose.
-                    rounded = load(tiles + at * depth, depth) * step + y * 0
+                    peak = max(largest(absolute(y)), SMALLEST_PEAK)
+                    step, codes = peak * INT8_STEP, y * (INT8_PEAK / peak)
+                    store(tiles + at * DEPTH, codes)
+                    rounded = (codes + ROUNDER - ROUNDER) * step  # It also carries any NaN on.
                     notes[2 * at] = step
                     if grouped:
                         notes[2 * at + 1] = total(rounded)
                     sums += rounded
                 else:
-                    store(tiles + at * depth, y)
+                    store(tiles + at * DEPTH, y)
             if integer and not grouped:
                 notes[2 * first + 1] = total(sums)
 
@@ -73,9 +77,9 @@ def prepare(memory: Memory, dtype: str, scheme: Scheme) -> Any:
 def _tile_product(memory: Memory, scheme: Scheme, rows: int) -> Any:
     """out[rows, panel] = a tile times a panel. Each step prefetches two lines, `pace` apart."""
     load, store, panel, stride = memory.load, memory.store, memory.isa.panel, memory.isa.rows
-    depth, unit, operand, grouped = scheme.depth, scheme.unit, scheme.operand, scheme.grouped
+    unit, operand, grouped = scheme.unit, scheme.operand, scheme.grouped
     operands = load if operand == "float32" else load_words
-    nibbles, area = scheme.storage == "int4", rows * panel
+    nibbles = scheme.storage == "int4"
 
     @inline
     def floats(
@@ -96,16 +100,16 @@ def _tile_product(memory: Memory, scheme: Scheme, rows: int) -> Any:
                 scale = load(scales + group * panel, panel)
                 shift = load(zeros + group * panel, panel) * scale if nibbles else full(0, panel)
             for _ in range(chunks):
-                for i in range(0, depth, unit):
+                for i in range(0, DEPTH, unit):
                     prefetch(ahead)
                     prefetch(ahead + pace)
                     ahead += 2 * pace
                     weights = operands(b + i * panel, panel)
                     if grouped:
                         weights = weights * scale - shift
-                    sums = add_products(sums, a + i, depth, weights)
-                a += stride * depth
-                b += panel * depth
+                    sums = add_products(sums, a + i, DEPTH, weights)
+                a += stride * DEPTH
+                b += panel * DEPTH
         store_tile(out, sums)
 
     @inline
@@ -121,31 +125,25 @@ def _tile_product(memory: Memory, scheme: Scheme, rows: int) -> Any:
         ahead: Pointer,
         pace: int,
     ) -> None:
-        part = local("int32", area)
         for row in range(rows):
             start = 0.0 if grouped else -UINT8_ZERO * notes[2 * row + 1]
             store(out + row * panel, full(start, panel))
         for group in range(groups):
             for _ in range(chunks):
                 sums = zero_tile(rows, panel, operand)
-                for i in range(0, depth, unit):
+                for i in range(0, DEPTH, unit):
                     prefetch(ahead)
                     prefetch(ahead + pace)
                     ahead += 2 * pace
-                    sums = add_products(sums, a + i, depth, load_words(b + i * panel, panel))
-                store_tile(part, sums)
+                    sums = add_products(sums, a + i, DEPTH, load_words(b + i * panel, panel))
                 if grouped:
-                    scale = load(scales + group * panel, panel)
-                    zero = (
-                        load(zeros + group * panel, panel) if nibbles else full(UINT8_ZERO, panel)
-                    )
-                for row in range(rows):
-                    y = load(part + row * panel, panel) * notes[2 * row]
-                    if grouped:
-                        y = (y - zero * notes[2 * row + 1]) * scale
-                    store(out + row * panel, load(out + row * panel, panel) + y)
-                a += stride * depth
-                b += panel * depth
+                    at = group * panel
+                    zero = load(zeros + at, panel) if nibbles else full(UINT8_ZERO, panel)
+                    add_scaled(out, sums, notes, zero, load(scales + at, panel))
+                else:
+                    add_scaled(out, sums, notes)
+                a += stride * DEPTH
+                b += panel * DEPTH
                 notes += 2 * stride
 
     return integers if operand == "int8" else floats
@@ -157,9 +155,9 @@ def multiply(memory: Memory, dtype: str, scheme: Scheme) -> Any:
     With `blocks`, each block is (first row, rows, expert). Without, they are `block` rows each.
     """
     load, store, panel, rows = memory.load, memory.store, memory.isa.panel, memory.isa.rows
-    depth, grouped, half, area = scheme.depth, scheme.grouped, rows // 2, 2 * rows * panel
+    grouped, half, area = scheme.grouped, rows // 2, 2 * rows * panel
     step_bytes = panel * scheme.unit * BITS[scheme.storage] // 8
-    steps = depth // scheme.unit
+    steps = DEPTH // scheme.unit
     one_row, half_tile, whole_tile = (_tile_product(memory, scheme, n) for n in (1, half, rows))
 
     @kernel(
@@ -210,10 +208,10 @@ def multiply(memory: Memory, dtype: str, scheme: Scheme) -> Any:
 
         for top in range(first, first + count, rows):
             height = min(rows, first + count - top)
-            a, noted = tiles + top * chunks * depth, notes + 2 * top * chunks
+            a, noted = tiles + top * chunks * DEPTH, notes + 2 * top * chunks
             for side in range(sides):
                 which = (expert * sides + side) * panels + own
-                b, at = values + which * chunks * depth * panel, which * groups * panel
+                b, at = values + which * chunks * DEPTH * panel, which * groups * panel
                 to, ahead = sums + side * rows * panel, view(b, "uint8") + lead
                 if height == 1:
                     one_row(to, a, noted, b, scales + at, zeros + at, groups, each, ahead, pace)

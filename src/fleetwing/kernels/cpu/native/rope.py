@@ -36,6 +36,8 @@ def rope_and_store(memory: Memory, dtype: str, kind: str, dim: int, rotary_dim: 
         out: Pointer,
         cache: Pointer,
         scales: Pointer,
+        slot_stride: int,
+        head_stride: int,
         slots: Pointer,
         positions: Pointer,
         rope: Pointer,
@@ -74,7 +76,7 @@ def rope_and_store(memory: Memory, dtype: str, kind: str, dim: int, rotary_dim: 
                 if head < 0:
                     store(out + (token * heads + heads + head) * dim, x)
                     continue
-                at = slots[token] * 2 * kv_heads + head
+                at = slots[token] * slot_stride + (head >> 1) * head_stride + (head & 1)
                 if scaled:
                     # Adding 0 * x carries a NaN into the scale, since 8 bits would lose it.
                     scales[at] = max(largest(absolute(x)) / limit, SMALLEST_SCALE) + total(x * 0)

@@ -7,7 +7,7 @@ from fleetwing.kernels.cpu.native.kernel import kernel
 from fleetwing.kernels.cpu.native.memory import Memory, copy, local
 from fleetwing.kernels.cpu.native.types import Pointer
 from fleetwing.kernels.cpu.native.vector import full, total
-from fleetwing.kernels.cpu.packing import UINT8_ZERO, Scheme
+from fleetwing.kernels.cpu.packing import DEPTH, UINT8_ZERO, Scheme
 
 
 def lookup(memory: Memory) -> Any:
@@ -48,7 +48,7 @@ def take_rows(memory: Memory) -> Any:
 def embed(memory: Memory, dtype: str, scheme: Scheme) -> Any:
     """A task is a token. Its row of the table is one column of a panel."""
     load, store, panel = memory.load, memory.store, memory.isa.panel
-    unit, depth, area = scheme.unit, scheme.depth, scheme.unit * panel
+    unit, area = scheme.unit, scheme.unit * panel
     nibbles, zero = scheme.storage == "int4", UINT8_ZERO if scheme.storage == "uint8" else 0
 
     @kernel(ids="int32", values=scheme.storage, scales="float32", zeros="uint8", out=dtype)
@@ -66,22 +66,22 @@ def embed(memory: Memory, dtype: str, scheme: Scheme) -> Any:
     ) -> None:
         known = 0 <= ids[token] < rows
         own, column = divmod(ids[token] if known else 0, panel)
-        step, row = local("float32", area), local("float32", depth)
+        step, row = local("float32", area), local("float32", DEPTH)
         for chunk in range(chunks):
-            source = values + (own * chunks + chunk) * depth * panel
-            for i in range(0, depth, unit):
+            source = values + (own * chunks + chunk) * DEPTH * panel
+            for i in range(0, DEPTH, unit):
                 if nibbles:
                     store(step, load(source + i * panel, area))
                     store(row + i, load(step + column * unit, unit))
                 else:
                     store(row + i, load(source + i * panel + column * unit, unit))
-            y = load(row, depth) - zero
+            y = load(row, DEPTH) - zero
             at = (own * groups + chunk * groups // chunks) * panel + column
             if nibbles:
                 y -= total(load(zeros + at, 1))
             if scales:
                 y *= scales[at]
-            y = y if known else full(math.nan, depth)
-            store(out + token * size + chunk * depth, y, size - chunk * depth)
+            y = y if known else full(math.nan, DEPTH)
+            store(out + token * size + chunk * DEPTH, y, size - chunk * DEPTH)
 
     return run

@@ -10,6 +10,7 @@ from fleetwing.kernels.cpu.native.memory import read, write
 from fleetwing.kernels.cpu.native.types import (
     F32,
     I32,
+    I64,
     VectorType,
     advance,
     broadcast,
@@ -35,7 +36,32 @@ def store_tile(pointer: Any, tile: Any) -> Any:
     def emit(builder: Any, address: Any, rows: Any) -> None:
         for row in cgutils.unpack_tuple(builder, rows):
             write(builder, address, row)
-            address = advance(builder, address, "int32", ir.IntType(64)(row.type.count))
+            address = advance(builder, address, "int32", I64(row.type.count))
+
+    return types.void, emit
+
+
+@primitive
+def add_scaled(pointer: Any, tile: Any, notes: Any, zero: Any = None, scale: Any = None) -> Any:
+    """add_scaled(out, tile, notes[, zero, scale]): add a tile to rows of floats, end to end.
+
+    With (a, b) as row r's two notes, it gains tile[r] * a, or (tile[r] * a - zero * b) * scale.
+    """
+    lanes = tile.dtype.lanes
+    floats = VectorType(lanes).llvm
+
+    def emit(builder: Any, out: Any, rows: Any, noted: Any, *group: Any) -> None:
+        def note(index: int) -> Any:
+            value = read(builder, advance(builder, noted, "float32", I64(index)), F32)
+            return broadcast(builder, value, lanes)
+
+        for r, sums in enumerate(cgutils.unpack_tuple(builder, rows)):
+            y = builder.fmul(builder.sitofp(sums, floats), note(2 * r), flags=FUSED)
+            if group:
+                shift = builder.fmul(group[0], note(2 * r + 1), flags=FUSED)
+                y = builder.fmul(builder.fsub(y, shift, flags=FUSED), group[1], flags=FUSED)
+            address = advance(builder, out, "float32", I64(r * lanes))
+            write(builder, address, builder.fadd(read(builder, address, floats), y, flags=FUSED))
 
     return types.void, emit
 

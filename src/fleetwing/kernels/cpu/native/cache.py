@@ -1,0 +1,31 @@
+"""Reading the KV cache."""
+
+from typing import Any
+
+from fleetwing.kernels.cpu.native.memory import (
+    LINE,
+    Memory,
+    prefetch,
+    view,
+)
+from fleetwing.kernels.cpu.native.types import BITS, Pointer, Vector, inline
+from fleetwing.ops.quantized import LARGEST
+
+
+def cache_access(memory: Memory, kind: str, dim: int) -> tuple[Any, Any]:
+    """Functions that read and prefetch the key or value at a place (see `cache.Parts`)."""
+    load, scaled, size = memory.load, kind in LARGEST, dim * BITS[kind] // 8
+
+    @inline
+    def read(cache: Pointer, scales: Pointer, place: int) -> Vector:
+        x = load(cache + place * dim, dim)
+        return x * scales[place] if scaled else x
+
+    @inline
+    def fetch(cache: Pointer, scales: Pointer, place: int) -> None:
+        for byte in range(0, size, LINE):
+            prefetch(view(cache + place * dim, "uint8") + byte)
+        if scaled:
+            prefetch(scales + place)
+
+    return read, fetch
