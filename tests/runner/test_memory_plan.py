@@ -1,0 +1,50 @@
+import pytest
+
+from fleetwing.core.errors import ConfigError
+from fleetwing.runner.sampler import scratch_bytes
+from tests import tiny
+
+TOKEN_BYTES = 3 * 2 * 2 * 16 * 4  # Layers, keys and values, heads, their size, float32.
+
+
+def engine_with_room_for(model, tokens, **options):
+    platform = tiny.cpu_platform()
+    weights = sum(p.nbytes for p in model.model.parameters())
+    free = weights + scratch_bytes(tiny.VOCAB, options.get("max_model_len", 1024), 4)
+    platform.memory = lambda: (free + (tokens + 1) * TOKEN_BYTES, 2**40)
+    return model.engine(platform, max_num_seqs=4, **options)
+
+
+def test_the_longest_context_that_fits_is_served_and_announced(tiny_llama, caplog):
+    engine = engine_with_room_for(tiny_llama, 300)
+
+    assert (engine.info.max_model_len, engine.info.kv_cache_tokens) == (300, 300)
+    assert "1,024 tokens, but only 300 fit" in caplog.text
+    tiny_llama.check(engine, [tiny.prompt(290, seed) for seed in range(2)], 10)
+
+
+def test_a_named_context_that_does_not_fit_is_refused(tiny_llama):
+    with pytest.raises(ConfigError, match=r"holds 300 tokens.* need 500.*--max-model-len 300"):
+        engine_with_room_for(tiny_llama, 300, max_model_len=500)
+
+
+def test_a_cache_larger_than_memory_is_refused(tiny_llama):
+    with pytest.raises(ConfigError, match=r"2,000 tokens does not fit.* for 300"):
+        engine_with_room_for(tiny_llama, 300, kv_cache_tokens=2000)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_num_seqs": 0}, "--max-num-seqs cannot be 0"),
+        ({"gpu_memory_utilization": 1.5}, "--gpu-memory-utilization cannot be 1.5"),
+        ({"max_model_length": 9}, "Did you mean 'max_model_len'"),
+        ({"enable_chunked_prefill": False}, "cannot be switched off"),
+        ({"device": "tpu"}, "no device 'tpu'"),
+        ({"device": "cuda:99"}, "cuda:99"),
+    ],
+    ids=str,
+)
+def test_a_setting_that_cannot_be_honoured_is_refused(tiny_llama, options, message):
+    with pytest.raises(ConfigError, match=message):
+        tiny_llama.engine(**options)
