@@ -18,8 +18,8 @@ FORMATS = variants(
         *((BF16, "int8", None), (BF16, "int8", 64), (BF16, "int4", 32), (BF16, "fp8", None)),
         *((F32, "int8", None), (F32, "int4", 32), (F32, "fp8", None)),
     ],
-    others=[(BF16, None, None), (BF16, "int8", None)],
-    portable=[(F16, "fp8", 32), (BF16, "int4", 32)],
+    others=[(BF16, None, None), (BF16, "int8", None), (BF16, "int4", 32)],
+    portable=[(F16, "fp8", 32)],
 )
 PLAIN = variants(best=[(F32, None, None), (BF16, "int8", None)], portable=[(BF16, None, None)])
 
@@ -79,6 +79,19 @@ def test_a_row_depends_on_no_other_row(cpu, dtype, format, group):
 
     assert (~together.isfinite()).all(1).tolist() == [i in (3, 8) for i in range(11)]
     torch.testing.assert_close(together, torch.stack(alone), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("cpu", variants(best=[()], others=[()]))
+def test_the_largest_bytes_do_not_saturate(cpu):
+    values = torch.tensor([[127], [-128], [0]], dtype=torch.int8).repeat(1, 64)
+    packed = cpu.pack(Quantized(values, torch.ones(3, 1), None, BF16))
+    out = torch.empty(2, 3)
+
+    with using(cpu.ops):
+        linear(torch.tensor([[1], [-1]]).repeat(1, 64).to(BF16), packed, out=out)
+
+    wanted = torch.tensor([[127.0, -128, 0], [-127, 128, 0]]) * 64
+    torch.testing.assert_close(out, wanted, rtol=0, atol=0.01)
 
 
 @pytest.mark.parametrize(

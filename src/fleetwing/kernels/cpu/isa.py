@@ -23,6 +23,10 @@ class Isa(NamedTuple):
         return "avx512bf16" in self.features
 
     @property
+    def byte_products(self) -> bool:
+        return "avx2" in self.features
+
+    @property
     def int8_dot(self) -> bool:
         return "avx512vnni" in self.features or "avxvnni" in self.features
 

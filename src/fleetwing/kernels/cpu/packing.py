@@ -27,6 +27,11 @@ class Scheme(NamedTuple):
         """Neighbouring inputs that one instruction multiplies and sums in each lane."""
         return {"float32": 1, "bfloat16": 2, "int8": 4}[self.operand]
 
+    @property
+    def zero(self) -> int:
+        """What packing has added to every weight."""
+        return UINT8_ZERO if self.storage == "uint8" else 0
+
 
 @dataclass(frozen=True)
 class Packed:
@@ -86,9 +91,9 @@ def _choose_scheme(isa: Isa, weight: Rows) -> Scheme | None:
     if (grouped and weight.group % DEPTH) or (weight.zeros is None) == (storage == "int4"):
         return None
     # Inputs are rounded to 8 bits only in a 16-bit model: float32 is asked for to be exact.
-    if storage == "fp8" or not isa.int8_dot or weight.dtype == torch.float32:
+    if storage == "fp8" or not isa.byte_products or weight.dtype == torch.float32:
         return Scheme(storage, "float32", grouped)
-    return Scheme("uint8" if storage == "int8" else storage, "int8", grouped)
+    return Scheme("uint8" if storage == "int8" and isa.int8_dot else storage, "int8", grouped)
 
 
 def _lay_out(rows: Rows, scheme: Scheme, panel: int) -> Tensor:

@@ -13,7 +13,7 @@ from fleetwing.kernels.cpu.native.memory import (
     load_words,
     local,
 )
-from fleetwing.kernels.cpu.native.tile import add_products, store_tile, zero_tile
+from fleetwing.kernels.cpu.native.tile import products, store_tile, zero_tile
 from fleetwing.kernels.cpu.native.types import Pointer, Vector, inline
 from fleetwing.kernels.cpu.native.vector import (
     exp2,
@@ -57,6 +57,7 @@ def many_tokens(memory: Memory, dtype: str, kind: str, dim: int, group: int) -> 
     panel, rows = memory.isa.panel, memory.isa.rows
     paired = dtype == "bfloat16" and memory.isa.bf16_dot and dim % 2 == 0
     operand, unit, operands = ("bfloat16", 2, load_words) if paired else ("float32", 1, load)
+    add_products = products(memory.isa, operand, operand)
     block, width = 8 * rows, dim + -dim % rows  # Keys in a block, and a head in whole tiles.
     block_size, scores_size, part_size = block * width, block * panel, rows * panel
     heads_size, state_size = PANELS * width * panel, PANELS * 3 * panel

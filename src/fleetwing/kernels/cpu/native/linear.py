@@ -9,10 +9,10 @@ from fleetwing.kernels.cpu.native.formats import ROUNDER
 from fleetwing.kernels.cpu.native.kernel import kernel
 from fleetwing.kernels.cpu.native.memory import Memory, load_words, local, prefetch, view
 from fleetwing.kernels.cpu.native.norm import inverse_rms_of
-from fleetwing.kernels.cpu.native.tile import add_products, add_scaled, store_tile, zero_tile
+from fleetwing.kernels.cpu.native.tile import add_scaled, products, store_tile, zero_tile
 from fleetwing.kernels.cpu.native.types import BITS, Pointer, inline
 from fleetwing.kernels.cpu.native.vector import absolute, full, largest, total
-from fleetwing.kernels.cpu.packing import DEPTH, UINT8_ZERO, Scheme
+from fleetwing.kernels.cpu.packing import DEPTH, Scheme
 
 STREAM_AHEAD = 4096  # Bytes by which prefetching leads, when the weights are read only once.
 INT8_PEAK, INT8_STEP, SMALLEST_PEAK = np.array([127, 1 / 127, 1e-30], np.float32)
@@ -79,7 +79,8 @@ def _tile_product(memory: Memory, scheme: Scheme, rows: int) -> Any:
     load, store, panel, stride = memory.load, memory.store, memory.isa.panel, memory.isa.rows
     unit, operand, grouped = scheme.unit, scheme.operand, scheme.grouped
     operands = load if operand == "float32" else load_words
-    nibbles = scheme.storage == "int4"
+    nibbles, fixed_zero = scheme.storage == "int4", scheme.zero
+    add_products = products(memory.isa, operand, scheme.storage)
 
     @inline
     def floats(
@@ -126,7 +127,7 @@ def _tile_product(memory: Memory, scheme: Scheme, rows: int) -> Any:
         pace: int,
     ) -> None:
         for row in range(rows):
-            start = 0.0 if grouped else -UINT8_ZERO * notes[2 * row + 1]
+            start = 0.0 if grouped else -fixed_zero * notes[2 * row + 1]
             store(out + row * panel, full(start, panel))
         for group in range(groups):
             for _ in range(chunks):
@@ -138,7 +139,7 @@ def _tile_product(memory: Memory, scheme: Scheme, rows: int) -> Any:
                     sums = add_products(sums, a + i, DEPTH, load_words(b + i * panel, panel))
                 if grouped:
                     at = group * panel
-                    zero = load(zeros + at, panel) if nibbles else full(UINT8_ZERO, panel)
+                    zero = load(zeros + at, panel) if nibbles else full(fixed_zero, panel)
                     add_scaled(out, sums, notes, zero, load(scales + at, panel))
                 else:
                     add_scaled(out, sums, notes)

@@ -7,7 +7,7 @@ from fleetwing.kernels.cpu.native.kernel import kernel
 from fleetwing.kernels.cpu.native.memory import Memory, copy, local
 from fleetwing.kernels.cpu.native.types import Pointer
 from fleetwing.kernels.cpu.native.vector import full, total
-from fleetwing.kernels.cpu.packing import DEPTH, UINT8_ZERO, Scheme
+from fleetwing.kernels.cpu.packing import DEPTH, Scheme
 
 
 def lookup(memory: Memory) -> Any:
@@ -49,7 +49,7 @@ def embed(memory: Memory, dtype: str, scheme: Scheme) -> Any:
     """A task is a token. Its row of the table is one column of a panel."""
     load, store, panel = memory.load, memory.store, memory.isa.panel
     unit, area = scheme.unit, scheme.unit * panel
-    nibbles, zero = scheme.storage == "int4", UINT8_ZERO if scheme.storage == "uint8" else 0
+    nibbles, zero = scheme.storage == "int4", scheme.zero
 
     @kernel(ids="int32", values=scheme.storage, scales="float32", zeros="uint8", out=dtype)
     def run(

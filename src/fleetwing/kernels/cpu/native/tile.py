@@ -1,20 +1,25 @@
 """The heart of every product: a few rows of sums, each two registers wide, kept in registers."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from fleetwing.kernels.cpu.isa import Isa
 from fleetwing.kernels.cpu.native.memory import read, write
 from fleetwing.kernels.cpu.native.types import (
     F32,
-    I32,
+    I8,
+    I16,
     I64,
     VectorType,
     advance,
     broadcast,
     call,
+    constant,
     in_pieces,
     primitive,
 )
@@ -66,30 +71,66 @@ def add_scaled(pointer: Any, tile: Any, notes: Any, zero: Any = None, scale: Any
     return types.void, emit
 
 
-@primitive
-def add_products(tile: Any, pointer: Any, stride: Any, vector: Any) -> Any:
+def _floats(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    return builder.fadd(sums, builder.fmul(a, b, flags=FUSED), flags=FUSED)
+
+
+def _dot(family: str) -> Callable[..., Any]:
+    # LLVM has changed these intrinsics' types, and upgrades the first ones as it reads them.
+    def emit(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+        name = f"llvm.x86.{family}.{32 * sums.type.count}"
+        return call(builder, name, sums.type, sums, b, a)
+
+    return emit
+
+
+def _byte_pairs(signed: bool) -> Callable[..., Any]:
+    """Without VNNI, products are summed in pairs first, which must fit in 16 bits.
+
+    They do if the unsigned side is at most 128, so signed weights hand their signs to the inputs.
+    """
+
+    def emit(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+        count = sums.type.count
+        a, b = (builder.bitcast(x, ir.VectorType(I8, 4 * count)) for x in (a, b))
+        if signed:
+            negative = builder.icmp_signed("<", b, constant(b, 0))
+            if count == 8:
+                a = call(builder, "llvm.x86.avx2.psign.b", a.type, a, b)
+            else:
+                a = builder.select(negative, builder.sub(constant(a, 0), a), a)
+            b = builder.select(negative, builder.sub(constant(b, 0), b), b)
+        names = {8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")}
+        first, second = names.get(count, ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"))
+        pairs = call(builder, f"llvm.x86.{first}", ir.VectorType(I16, 2 * count), b, a)
+        fours = call(builder, f"llvm.x86.{second}", sums.type, pairs, constant(pairs, 1))
+        return builder.add(sums, fours)
+
+    return emit
+
+
+def products(isa: Isa, operand: str, storage: str) -> Any:
     """add_products(tile, a, stride, b): row r gains the word at a + r * stride, times b.
 
-    A word is one float32, or the dot product of two bfloat16s, or of four int8s with uint8s.
+    A word is one float32, or stands for the dot product of two bfloat16s or of four bytes.
     """
-    lanes = vector.lanes
+    multiply: Callable[..., Any] = _floats
+    if operand == "bfloat16":
+        multiply = _dot("avx512bf16.dpbf16ps")
+    elif operand == "int8":
+        multiply = _dot("avx512.vpdpbusd") if isa.int8_dot else _byte_pairs(storage == "int8")
 
-    def multiply(builder: Any, sums: Any, a: Any, b: Any) -> Any:
-        if pointer.kind == "float32":
-            return builder.fadd(sums, builder.fmul(a, b, flags=FUSED), flags=FUSED)
-        # LLVM has changed these intrinsics' types, and upgrades the first ones as it reads them.
-        family = {"bfloat16": "avx512bf16.dpbf16ps", "int8": "avx512.vpdpbusd"}[pointer.kind]
-        name = f"llvm.x86.{family}.{lanes * 16}"
-        return in_pieces(
-            builder, lanes // 2, lambda *v: call(builder, name, v[0].type, *v), sums, b, a
-        )
-
-    def emit(builder: Any, rows: Any, address: Any, step: Any, b: Any) -> Any:
+    def emit(builder: Any, rows: Any, address: Any, stride: Any, b: Any) -> Any:
         results = []
         for sums in cgutils.unpack_tuple(builder, rows):
-            word = read(builder, address, I32 if vector.words else F32)
-            results.append(multiply(builder, sums, broadcast(builder, word, lanes), b))
-            address = advance(builder, address, pointer.kind, step)
+            a = broadcast(builder, read(builder, address, b.type.element), isa.panel)
+            if multiply is _floats:
+                results.append(multiply(builder, sums, a, b))
+            else:
+                results.append(
+                    in_pieces(builder, isa.lanes, partial(multiply, builder), sums, a, b)
+                )
+            address = advance(builder, address, operand, stride)
         return cgutils.pack_array(builder, results)
 
-    return tile, emit
+    return primitive(lambda tile, *_: (tile, emit))
