@@ -10,7 +10,7 @@ from fleetwing import ConfigError
 from fleetwing.server.batch_files import Journal, read_lines
 from tests.server.live import ENV, FLEETWING, SMALL, gone, wait_for
 
-CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3}
+CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 3.0}
 
 
 def line(custom_id, url="/v1/completions", **body):
@@ -21,7 +21,13 @@ def line(custom_id, url="/v1/completions", **body):
 def test_bad_lines_and_a_kill_lose_and_repeat_nothing(model, tmp_path):
     fields = {"temperature": 0, "max_tokens": 24, "ignore_eos": True, "return_token_ids": True}
     good = [line(f"r{i}", prompt=[i + 1, 7], **fields) for i in range(60)]
-    bad = ["{oops", "[]", line("r0", prompt="again"), line("n", prompt="a", n=0), line("u", "/v2")]
+    bad = [
+        "{oops",
+        "[]",
+        line("r0", prompt="again"),
+        line("n", top_p=float("nan")),
+        line("u", "/v2"),
+    ]
     lines = [good[0], *bad, line("chat", "/v1/chat/completions", **CHAT), *good[1:]]
     source, out = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text("\n\n".join(lines), encoding="utf-8-sig", newline="\r\n")
@@ -57,6 +63,15 @@ def test_files_read_like_clean_ones(tmp_path, encoding, ending):
     lines = [line("a", prompt="café\u2028🦜\x85"), line("b", prompt="x")]
     (tmp_path / "in").write_bytes(ending.join(["", *lines, ""]).encode(encoding))
     assert [read.data.decode() for read in read_lines(tmp_path / "in")] == lines
+
+
+def test_a_json_list_is_read_and_an_empty_file_refused(tmp_path):
+    lines = [line("a", prompt="café"), line("b", prompt="x")]
+    (tmp_path / "in").write_text(json.dumps(list(map(json.loads, lines)), indent=2))
+    assert [json.loads(r.data) for r in read_lines(tmp_path / "in")] == list(map(json.loads, lines))
+    (tmp_path / "in").write_text("\n")
+    with pytest.raises(ConfigError, match="no requests"):
+        read_lines(tmp_path / "in")
 
 
 def test_the_output_is_never_another_run_s(tmp_path):

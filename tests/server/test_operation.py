@@ -10,10 +10,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
+
 from fleetwing.core.logs import logger
 from fleetwing.server import listener
 from fleetwing.server.config import ServerConfig
-from tests.server.live import ENV, SMALL, gone, live_server, metric, wait_for
+from tests.server.live import ENV, FLEETWING, SMALL, gone, live_server, metric, wait_for
 
 LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
 
@@ -74,6 +76,15 @@ def test_tls_a_key_from_the_environment_and_ctrl_c(model, tmp_path):
             assert "shutting down" in reply.read().decode()[-300:]
         server.process.wait(60)
         assert gone(server.engine) and "Traceback" not in server.log()
+
+
+def test_ctrl_c_while_loading_leaves_no_process(model):
+    command = [*FLEETWING, "serve", model.folder, "--port", "0", *SMALL]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, env=ENV, text=True) as server:
+        assert server.stderr.readline()
+        (engine,) = psutil.Process(server.pid).children()
+        server.send_signal(signal.SIGINT)
+        assert "Traceback" not in server.communicate(timeout=60)[1] and gone(engine)
 
 
 def test_an_open_address_without_a_key_is_warned_of(caplog, monkeypatch):

@@ -19,15 +19,24 @@ if TYPE_CHECKING:
 def launch(config: Config, settings: ServerConfig) -> Iterator["Service"]:
     from fleetwing.engine.process import EngineProcess
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     process = EngineProcess(config)
+
+    def leave(number: int, _: object) -> None:
+        """An exception would wait for downloads, or be lost in some library's finalizer."""
+        process.close()
+        os._exit(128 + number)
+
     try:
+        signal.signal(signal.SIGTERM, leave)
+        interrupt = signal.signal(signal.SIGINT, leave)
         _do_without_torch(config)
         import fleetwing.server.app  # noqa: F401  (Slow, so not left until the engine is ready.)
         from fleetwing.api.async_llm import connect
         from fleetwing.server.service import Service
 
-        yield Service(config, settings, *connect(config, process, settings.watchdog_timeout))
+        service = Service(config, settings, *connect(config, process, settings.watchdog_timeout))
+        signal.signal(signal.SIGINT, interrupt)
+        yield service
     finally:
         process.close()
 

@@ -54,6 +54,7 @@ def run_batch(
         + f". The results are in {output_file}.",
         file=sys.stderr,
     )
+    raise typer.Exit(1 if journal.failed == len(lines) else 0)
 
 
 def _model_named_in(lines: list[bytes]) -> str:

@@ -14,6 +14,7 @@ from fleetwing.core.config import Config
 from fleetwing.core.errors import FleetwingError
 from fleetwing.core.logs import logger, show_logs
 from fleetwing.core.output import StepOutput
+from fleetwing.engine.process import PARENTS_SIGNALS
 from fleetwing.engine.transport import Add, Failed, Link, Ready, Update
 
 if TYPE_CHECKING:
@@ -80,10 +81,9 @@ def _follow_parent(folder: str) -> None:
 
 
 def main(folder: str, sentinel: int) -> int:
-    # Terminals and service managers signal every process. The parent decides when we stop,
-    # since it may first finish the requests in flight.
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda *_: None)
+    for number in PARENTS_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, PARENTS_SIGNALS)
     signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))
     os.set_inheritable(sentinel, False)
     config, level = pickle.load(sys.stdin.buffer)

@@ -15,6 +15,9 @@ from fleetwing.core.config import Config
 from fleetwing.core.logs import logger
 from fleetwing.engine.transport import Failed, Link, Ready
 
+# Terminals and service managers send these to every process. The parent decides when the engine
+# stops, since it may first finish the requests in flight.
+PARENTS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LONGEST_FOLDER = 70  # A socket's whole path may take about 100 bytes.
 
 
@@ -27,12 +30,17 @@ class EngineProcess:
         self.link = Link(folder, front=True)
         # Only the engine holds the other end, so this one turns readable when the engine ends.
         self.sentinel, held = os.pipe()
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "fleetwing.engine.host", folder, str(held)],
-            stdin=subprocess.PIPE,
-            pass_fds=[held],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        )
+        # The child inherits the mask, and lifts it once it has its own handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, PARENTS_SIGNALS)
+        try:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "fleetwing.engine.host", folder, str(held)],
+                stdin=subprocess.PIPE,
+                pass_fds=[held],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         os.close(held)
         self.close = weakref.finalize(self, _stop, self._child, self.link, self.sentinel, folder)
         assert self._child.stdin is not None

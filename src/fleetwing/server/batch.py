@@ -1,13 +1,11 @@
 """Runs the lines of a batch in OpenAI's format, through the server's own protocols."""
 
 import asyncio
+import json
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-import msgspec
-
 from fleetwing.api.client import EngineUnavailable
-from fleetwing.server import limits
 from fleetwing.server.batch_files import Journal, Line
 from fleetwing.server.bodies import Body, convert, decode
 from fleetwing.server.errors import HttpError
@@ -16,10 +14,6 @@ from fleetwing.server.protocols import ENDPOINTS
 from fleetwing.server.service import Service
 
 _URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
-
-
-class _Named(msgspec.Struct):
-    custom_id: str | int
 
 
 class _Entry(Body, kw_only=True):
@@ -51,10 +45,11 @@ async def run_batch(
 
 
 def _custom_id(line: Line) -> str | int | None:
+    """Read leniently, so that a line with a NaN or a stray byte is still named in its record."""
     try:
-        limits.check_structure(line.data)
-        return msgspec.json.decode(line.data, type=_Named).custom_id
-    except (HttpError, ValueError):
+        found = json.loads(line.data.decode(errors="replace"))["custom_id"]
+        return found if isinstance(found, int) else found.encode(errors="replace").decode()
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
 
 

@@ -39,14 +39,25 @@ def read_lines(path: Path) -> list[Line]:
         raise ConfigError(f"{path} cannot be read: {error}.", fix="Check --input-file.") from None
     lines = []
     seen: Counter[bytes] = Counter()
-    for number, raw in enumerate(data.splitlines(), 1):
+    for number, raw in enumerate(_entries(data), 1):
         # Joined files have a mark in the middle, and some tools end a file with Ctrl-Z.
         if text := raw.removeprefix(codecs.BOM_UTF8).strip(b" \t\x0b\x0c\x1a"):
             digest = hashlib.sha256(text).digest()
             seen[digest] += 1
             code = hashlib.sha256(digest + b"%d" % seen[digest]).hexdigest()[:24]
             lines.append(Line(number, text, f"batch_req_{code}"))
+    if not lines:
+        raise ConfigError(f"{path} holds no requests.")
     return lines
+
+
+def _entries(data: bytes) -> list[bytes]:
+    """The file's lines; or, if it is one JSON list, its items."""
+    try:
+        items = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=list[msgspec.Raw])
+        return [msgspec.json.format(item, indent=0) for item in items]
+    except (ValueError, RecursionError):
+        return data.splitlines()
 
 
 class Journal:

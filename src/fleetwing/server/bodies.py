@@ -58,7 +58,7 @@ def decode(data: bytes, kind: type[T], subject: str = "The body") -> T:
     try:
         try:
             return msgspec.json.decode(data, type=kind)
-        except msgspec.ValidationError:  # Perhaps only because of a null.
+        except msgspec.ValidationError:  # Perhaps only because of a null, or a number's spelling.
             return convert(msgspec.json.decode(data), kind)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise HttpError(400, f"{subject} is not valid JSON in UTF-8: {error}") from None
@@ -69,7 +69,7 @@ def convert(value: Any, kind: type[T], where: str = "") -> T:
     if isinstance(value, dict):
         value = {key: item for key, item in value.items() if item is not None}
     try:
-        return msgspec.convert(value, kind)
+        return msgspec.convert(value, kind, strict=False)  # Exports write 3 as 3.0 or "3".
     except msgspec.ValidationError as error:
         text = str(error)
     found = _FIELD.search(text)

@@ -8,10 +8,11 @@ from typing import Any
 
 from fleetwing.core.config import Config
 from fleetwing.core.errors import ModelError, RequestError
-from fleetwing.core.hub import SMALL_FILES, fetch
+from fleetwing.core.hub import SMALL_FILES, fetch, read_json
 
 _SLICE = 32_768  # Characters counted at a time, to refuse a huge text without encoding it all.
 _CUT_SLACK = 32  # Tokens that cutting a text in two may add.
+_MISTRAL = re.compile("[sx]tral")  # Also Ministral, Mixtral, Pixtral and Voxtral.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -55,10 +56,12 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         fix = "Name one with --tokenizer, or pass --skip-tokenizer-init and send token ids."
+        options = {"trust_remote_code": config.model.trust_remote_code}
+        hub = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+        if "transformers_version" not in hub and not _MISTRAL.search(str(hub.get("model_type"))):
+            options["fix_mistral_regex"] = False  # As by default, less a warning that is wrong.
         try:
-            hf = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=config.model.trust_remote_code
-            )
+            hf = AutoTokenizer.from_pretrained(folder, **options)
         except Exception as error:  # The tokenizers library raises the base class itself.
             cause = " ".join(str(error).split())[:300]
             raise ModelError(
