@@ -1,5 +1,8 @@
 import os
 
+# Torch's threads would spin for milliseconds after each op, on the cores that our kernels need.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
 import pytest
 import torch
 

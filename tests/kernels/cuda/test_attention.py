@@ -15,6 +15,7 @@ from tests.kernels.cuda.twin import assert_close, widen
 STEPS = {
     "one long row": ([(1000, 1)], []),
     "decodes": ([(0, 1), (63, 1), (64, 1), (700, 1), (5, 1)], []),
+    "many decodes": ([(7 * i * i % 200, 1) for i in range(17)], []),
     "chunks": ([(9, 1), (0, 2), (0, 150), (301, 70), (400, 1)], []),
     "shared": (
         [(600, 1), (20, 1), (530, 1), (3, 9), (600, 1), (290, 1), (257, 1)],

@@ -28,8 +28,8 @@ def attend(
     part_weights = q.new_empty(sizes.parts, spec.heads, dtype=torch.float32)
     scale, softcap = scale / math.log(2), softcap / math.log(2)
     values, scales, _, _ = unpack(card, cache)
-    common = (view.table, view.plan, out, parts, part_weights, view.table.stride(0))
-    common += (scale, spec.kv_heads, group, dim)
+    tensors = (view.table, view.plan, out, parts, part_weights)
+    common = (*tensors, view.table.stride(0), scale, spec.kv_heads, group, dim)
 
     if not view.plain:
         grid, where = (card.multiprocessors,), (sizes.members_at, sizes.tiles_at)
@@ -41,20 +41,14 @@ def attend(
             own = (*where, softcap, spec.window or 0, padded_dim, tile.rows, tile.block)
             card.launch(attend_tiles, grid, q, values, scales, *common, *own, **tile.options)
 
-    tile = piece_tile(
-        card,
-        power_of_two(view.max_entries) * spec.kv_heads,
-        max(padded_group, 16),
-        padded_dim,
-        q.itemsize,
-    )
+    tile = piece_tile(sizes.streamed, max(padded_group, 16), padded_dim, q.itemsize)
     merged = max(2048 * tile.warps // (padded_group * padded_dim), 1)
-    prefetch = 32 if view.max_entries > 1 and dim % 8 == 0 else 0  # It needs 16-byte boundaries.
+    prefetch = 32 if sizes.streamed and dim % 8 == 0 else 0  # It needs 16-byte boundaries.
     card.launch(
         attend_pieces,
         (sizes.pieces * spec.kv_heads,),
         *(q, values, scales, *common, card.counters(sizes.parts * spec.kv_heads), softcap),
-        *(padded_group, padded_dim, tile.rows, tile.block, merged, prefetch),
+        *(padded_group, padded_dim, tile.rows, tile.block, merged, prefetch, tile.stages == 1),
         **tile.options,
     )
     return out

@@ -68,6 +68,7 @@ def attend_pieces(
     BLOCK: tl.constexpr,
     MERGED: tl.constexpr,
     PREFETCH: tl.constexpr,
+    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = KV_HEADS * GROUP
@@ -92,7 +93,7 @@ def attend_pieces(
         state, newest = no_keys(ROWS, PADDED_DIM), tl.full((ROWS,), -1, tl.int32) + end
         total, best, weight = sweep(
             state, queries, cache, scales, head_entry, slots, first, end, newest,
-            SCALE, SOFTCAP, 0, KV_HEADS, DIM, BLOCK,
+            SCALE, SOFTCAP, 0, KV_HEADS, DIM, BLOCK, AHEAD,
         )  # fmt: skip
         result, mask = total / weight[:, None], (r < GROUP)[:, None] & (d < DIM)
         if part_count == 1:

@@ -20,7 +20,6 @@ from fleetwing.ops.attention import Layout
 # A member: token, its first part.
 FIELDS = 8
 PIECE_KEYS = 64  # Pieces begin at multiples of this from a token's first key.
-PIECES_PER_MULTIPROCESSOR = 2
 MAX_PREFIX_SPLITS = 8
 MIN_SAVED_BYTES = 8 << 20  # A shared prefix that saves less reading than this is not worth a tile.
 
@@ -29,7 +28,8 @@ class Sections(NamedTuple):
     """The sizes of a plan. It holds the pieces, the members, the count of tiles, and the tiles."""
 
     tile_rows: int  # A row is one query head of one token.
-    spare_pieces: int
+    streamed: bool
+    spare_pieces: int  # Beyond one for each entry.
     pieces: int
     parts: int
     members_at: int
@@ -42,17 +42,20 @@ def sections(card: Card, spec: CacheSpec, tokens: int, entries: int, plain: bool
     group = spec.heads // spec.kv_heads
     narrow = spec.head_dim <= 128 and spec.dtype in ("bfloat16", "float16")
     tile_rows = max(128 if narrow else 64 if spec.head_dim <= 256 else 32, power_of_two(group))
-    spare = max(card.multiprocessors * PIECES_PER_MULTIPROCESSOR // spec.kv_heads, 1)
-    pieces = entries + spare
+    # Many short pieces with plain loads read memory 3% faster than a few long, pipelined ones.
+    # With few rows, though, merging all those parts costs more.
+    programs = power_of_two(entries) * spec.kv_heads
+    streamed = programs >= 64
+    each = 12 if programs > 512 else 8 if programs >= 256 else 6
+    spare = max(card.multiprocessors * (each if streamed else 2) // spec.kv_heads, 1)
+    pieces = parts = entries + spare
     members_at = FIELDS * pieces
-    if plain:
-        return Sections(tile_rows, spare, pieces, pieces, members_at, members_at, members_at)
-    tiles_at = members_at + FIELDS * ceil_div(entries, 4) + FIELDS
-    tiles = tokens // (tile_rows // group) + entries + card.multiprocessors
-    parts = pieces + MAX_PREFIX_SPLITS * entries
-    return Sections(
-        tile_rows, spare, pieces, parts, members_at, tiles_at, tiles_at + FIELDS * tiles
-    )
+    tiles_at = size = members_at
+    if not plain:
+        tiles_at += FIELDS * ceil_div(entries, 4) + FIELDS
+        size = tiles_at + FIELDS * (tokens // (tile_rows // group) + entries + card.multiprocessors)
+        parts += MAX_PREFIX_SPLITS * entries
+    return Sections(tile_rows, streamed, spare, pieces, parts, members_at, tiles_at, size)
 
 
 def plan_attention(card: Card, layout: Layout, spec: CacheSpec) -> np.ndarray:

@@ -18,7 +18,7 @@ def load_heads(
 ) -> tl.tensor:
     d = tl.arange(0, PADDED_DIM)[None, :]
     mask = real[:, None] if DIM == PADDED_DIM else real[:, None] & (d < DIM)
-    return tl.load(starts[:, None] + d, mask, 0.0)
+    return tl.load(starts[:, None] + d, mask, 0.0, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -38,17 +38,27 @@ def sweep(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
+    AHEAD: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold keys [first, end) into each row's (weighted values, best score, sum of weights).
 
-    `newest` is the last key that each row may see; None means all, in whole blocks.
+    `newest` is the last key that each row may see; None means all, in whole blocks. AHEAD looks
+    slots up a turn early, for a loop that Triton does not pipeline.
     """
     total, best, weight = state
+    if AHEAD:
+        following = first + tl.arange(0, BLOCK)
+        ahead = tl.load(slots + following, following < end, 0)
     for start in range(first, end, BLOCK):
         keys = start + tl.arange(0, BLOCK)
         real = keys < end if newest is not None else keys == keys
         # An entry is a head's key, and its value is the next one.
-        entries = tl.load(slots + keys, real, 0).to(tl.int64) * (2 * KV_HEADS) + head_entry
+        if AHEAD:
+            own = ahead
+            ahead = tl.load(slots + keys + BLOCK, keys + BLOCK < end, 0)
+        else:
+            own = tl.load(slots + keys, real, 0)
+        entries = own.to(tl.int64) * (2 * KV_HEADS) + head_entry
         k = widen(load_heads(cache + entries * DIM, real, DIM, q.shape[1]), q.dtype)
         scores = tl.dot(q, k.T, input_precision="ieee") * SCALE
         if scales is not None:

@@ -74,7 +74,8 @@ class Card:
     @contextmanager
     def compiling(self) -> Iterator[None]:
         """Within this, kernels are not run but compiled, on all cores."""
-        self._compiling = kernels = []
+        kernels: list[Any] = []
+        self._compiling = kernels
         try:
             with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
                 with triton.AsyncCompileMode(pool):

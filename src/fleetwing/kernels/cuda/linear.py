@@ -19,7 +19,7 @@ from fleetwing.kernels.cuda.linear_many import linear_many
 from fleetwing.kernels.cuda.norm import rms_norm, to_fp8
 from fleetwing.kernels.cuda.products import tile_product, vector_product, weight_rows
 from fleetwing.kernels.cuda.quantized import unpack
-from fleetwing.kernels.cuda.tiles import linear_tile, quantized_tile, vector_tile
+from fleetwing.kernels.cuda.tiles import Tile, linear_tile, quantized_tile, vector_tile
 from fleetwing.ops.norm import Norm
 from fleetwing.ops.quantized import Rows
 
@@ -132,9 +132,9 @@ def linear(
     x, matrix = x.contiguous(), unpack(card, weight)
     count, (rows, inputs), plain = len(x), weight.shape, isinstance(weight, Tensor)
     if count == 1:
-        tile = vector_tile(rows, inputs, plain)
+        tile: Tile | None = vector_tile(rows, inputs, plain)
     elif isinstance(weight, Tensor):
-        tile = linear_tile(card, power_of_two(count), rows, inputs, x.itemsize, gate is not None)
+        tile = linear_tile(card, power_of_two(count), rows, inputs, x.itemsize)
     else:
         tile = quantized_tile(card, power_of_two(count), weight, x.itemsize)
     if tile is None:
@@ -161,8 +161,8 @@ def linear(
     grid, sizes = (tiles * tile.splits,), (tile.tokens, tile.rows, tile.block, tile.splits)
     args = (*common, count, partials, card.counters(tiles), *sizes)
     if tile.fp8 or (card.gluon and plain and inputs % tile.block == 0):
-        args = (x, x_scales, *matrix[:2], *args, tile.stages)
-        card.launch(few_tokens_on_hopper, grid, *args, num_warps=tile.warps)
+        operands = (x, x_scales, *matrix[:2])
+        card.launch(few_tokens_on_hopper, grid, *operands, *args, tile.stages, num_warps=tile.warps)
     else:
         card.launch(_few_tokens, grid, x, *matrix, *args, **tile.options)
     return out

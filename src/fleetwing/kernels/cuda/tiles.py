@@ -34,16 +34,14 @@ def vector_tile(rows: int, inputs: int, plain: bool) -> Tile:
 
 
 @lru_cache(maxsize=1024)
-def linear_tile(
-    card: Card, tokens: int, rows: int, inputs: int, itemsize: int, gated: bool = False
-) -> Tile | None:
+def linear_tile(card: Card, tokens: int, rows: int, inputs: int, itemsize: int) -> Tile | None:
     """For up to `tokens` tokens, a power of two. None leaves the product to cuBLAS."""
     if tokens > (256 if card.gluon and inputs % 128 == 0 else 64) or itemsize > 2:
         return None
     tokens = max(tokens, 16)
     if rows > 128 * card.multiprocessors:  # Several waves of programs.
         if tokens == 256:
-            return Tile(tokens, 128, 64, 8, 4) if gated else None
+            return None
         if tokens == 128:
             return Tile(tokens, 128, 128, 8, 3)
         # A short pipeline lets two programs share a multiprocessor.
@@ -119,12 +117,10 @@ def fit(card: Card, tile: Tile, itemsize: int) -> Tile:
     return tile._replace(stages=min(tile.stages, (card.shared_bytes - 4096) // stage))
 
 
-def piece_tile(card: Card, programs: int, rows: int, dim: int, itemsize: int) -> Tile:
+def piece_tile(streamed: bool, rows: int, dim: int, itemsize: int) -> Tile:
     """For one token's attention. `block` counts keys."""
     if rows * dim <= 2048:  # One warp can hold it all, and then waits for no other.
-        # With work to spare, fewer programs at a time leave short pieces to even out the end.
-        busy = programs > 2 * card.multiprocessors
-        return Tile(1, rows, (128 if busy else 64) // itemsize, 1, 5)
+        return Tile(1, rows, 64 // itemsize, 1, 1 if streamed else 5)
     return Tile(1, rows, max(min(16384 // (dim * itemsize), 64), 16), 4, 3)
 
 
