@@ -6,11 +6,16 @@ In 8 bits, each key and each value has a scale of its own, computed as it is wri
 import torch
 
 from fleetwing.core.cache import CacheSpec
+from fleetwing.ops.op import op
 from fleetwing.ops.quantized import FORMATS, Quantized, Rows
 
 
+@op
 def empty_cache(spec: CacheSpec, slots: int, dtype: torch.dtype, device: torch.device) -> Rows:
-    """`dtype` is the model's. The spec's may be another float, or "int8" or "fp8"."""
+    """`dtype` is the model's. The spec's may be another float, or "int8" or "fp8".
+
+    A twin may keep the slots and heads in either order in memory.
+    """
     shape = (slots, spec.kv_heads, 2, spec.head_dim)
     if spec.dtype in FORMATS:
         return Quantized.empty(shape, spec.dtype, dtype, device)

@@ -8,15 +8,12 @@ from typing import Any
 import psutil
 import torch
 
-from fleetwing.core.cache import CacheSpec
-from fleetwing.kernels.cpu.cache import new_cache
 from fleetwing.kernels.cpu.isa import Isa, available
 from fleetwing.kernels.cpu.launcher import Launcher
 from fleetwing.kernels.cpu.packing import pack
 from fleetwing.kernels.cpu.replay import Replay
 from fleetwing.kernels.cpu.threads import thread_count
 from fleetwing.kernels.cpu.twins import twins
-from fleetwing.ops.quantized import Rows
 from fleetwing.platforms.platform import Platform, Tuning
 
 CGROUP = Path("/sys/fs/cgroup")
@@ -53,9 +50,6 @@ class CpuPlatform(Platform):
 
     def pack(self, weight: Any) -> Any:
         return pack(self._launcher, weight) if "linear" in self.ops else weight
-
-    def new_cache(self, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Rows:
-        return new_cache(self._launcher, spec, slots, dtype)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return Replay(self._launcher, step)

@@ -25,7 +25,8 @@ STEPS = [
 
 def cache_of(spec, slots, dtype, cpu=None):
     """In the platform's own order in memory, or else in the reference's."""
-    cache = cpu.new_cache(spec, slots, dtype) if cpu else empty_cache(spec, slots, dtype, "cpu")
+    with using(cpu.ops if cpu else {}):
+        cache = empty_cache(spec, slots, dtype, torch.device("cpu"))
     cache[:] = torch.full(cache.shape, torch.nan).to(dtype)
     return cache
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fleetwing.core.cache import CacheSpec
 from fleetwing.kernels.cpu.launcher import FLOATS, Launcher
-from fleetwing.ops.cache import empty_cache
+from fleetwing.ops.op import REFERENCES
 from fleetwing.ops.quantized import Rows
 
 MAX_HEAD_DIM = 512  # Kernels keep blocks of heads on the stack.
@@ -23,13 +23,17 @@ class Parts(NamedTuple):
     head_stride: int
 
 
-def new_cache(cpu: Launcher, spec: CacheSpec, slots: int, dtype: torch.dtype) -> Rows:
+def empty_cache(
+    cpu: Launcher, spec: CacheSpec, slots: int, dtype: torch.dtype, device: torch.device
+) -> Rows:
     """Head by head in memory, so that attention reads a run of slots as one stream."""
 
     def allocate(like: Tensor) -> Tensor:
         return cpu.arena.empty(like.dtype, spec.kv_heads, slots, *like.shape[2:]).transpose(0, 1)
 
-    outline = empty_cache(spec, slots, dtype, torch.device("meta"))
+    outline = REFERENCES["empty_cache"](spec, slots, dtype, torch.device("meta"))
+    if device.type == "meta":
+        return outline
     if isinstance(outline, Tensor):
         return allocate(outline)
     return replace(outline, values=allocate(outline.values), scales=allocate(outline.scales))

@@ -22,16 +22,17 @@ DIGEST_BYTES = hashlib.sha256().digest_size
 _lock = threading.RLock()
 
 
-def cache_folder() -> Path:
-    root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(root, "fleetwing", "cpu", _version())
+def _folder() -> Path:
+    roots = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")
+    # Code is never loaded from the working directory. Nothing can be kept under the null device.
+    return Path(next(filter(os.path.isabs, roots), os.devnull), "fleetwing", "cpu", _version())
 
 
 @functools.cache
 def address(isa: Isa, name: str, options: tuple[Any, ...]) -> int:
     """Of the kernel that `name`, a module and function under native/, makes from `options`."""
     key = hashlib.sha256(repr((isa, name, options)).encode()).hexdigest()[:16]
-    path = cache_folder() / f"{name}-{isa.name}-{key}.o"
+    path = _folder() / f"{name}-{isa.name}-{key}.o"
     with _lock:
         code = _read(path)
         if code is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fleetwing.kernels.cpu.activation import gated
 from fleetwing.kernels.cpu.attention import attend
+from fleetwing.kernels.cpu.cache import empty_cache
 from fleetwing.kernels.cpu.experts import experts, route
 from fleetwing.kernels.cpu.launcher import Launcher
 from fleetwing.kernels.cpu.linear import linear
@@ -17,8 +18,8 @@ from fleetwing.kernels.cpu.table import embed, lookup, take_rows
 from fleetwing.ops.op import Twins
 
 TWINS: tuple[Callable[..., Any], ...] = (
-    *(activate, add, attend, cap_logits, embed, experts, gated, layer_norm, linear, lookup),
-    *(rms_norm, rope_and_store, route, sample, scaled, store_kv, take_rows),
+    *(activate, add, attend, cap_logits, embed, empty_cache, experts, gated, layer_norm, linear),
+    *(lookup, rms_norm, rope_and_store, route, sample, scaled, store_kv, take_rows),
 )
 
 

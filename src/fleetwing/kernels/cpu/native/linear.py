@@ -59,9 +59,9 @@ def prepare(memory: Memory, dtype: str, scheme: Scheme) -> Any:
                     y *= load(weight + chunk * DEPTH, DEPTH, left) + offset
                 if integer:
                     peak = max(largest(absolute(y)), SMALLEST_PEAK)
-                    step, codes = peak * INT8_STEP, y * (INT8_PEAK / peak)
+                    step, codes = peak * INT8_STEP, y * (INT8_PEAK / peak) + ROUNDER - ROUNDER
                     store(tiles + at * DEPTH, codes)
-                    rounded = (codes + ROUNDER - ROUNDER) * step  # It also carries any NaN on.
+                    rounded = codes * step  # Its sum carries on any NaN, which int8 would lose.
                     notes[2 * at] = step
                     if grouped:
                         notes[2 * at + 1] = total(rounded)
