@@ -14,6 +14,10 @@ if [ "$(uname)" = Linux ] && ! nvidia-smi >/dev/null 2>&1; then
     echo "No CPU build of torch could be had: installing the default one."
   # The kernels' tests compile with the oldest Triton that we support.
   install 'triton==3.6.*'
+elif [ "$(uname)" = Linux ]; then
+  # The release that the kernels are measured with, and the one whose Triton runs them all.
+  echo "Installing torch for the GPU."
+  install 'torch==2.11.*' || echo "torch 2.11 cannot be had: installing the newest that we support."
 fi
 echo "Installing Fleetwing into $venv."
 install --editable "$requirement"
