@@ -13,6 +13,7 @@ class Isa(NamedTuple):
     lanes: int  # float32s in a register.
     rows: int  # In a tile, which takes twice as many registers. An even number.
     halves: bool = True  # It converts float16.
+    streams: bool = False  # Non-temporal prefetches are known to cost it no bandwidth.
 
     @property
     def panel(self) -> int:
@@ -52,4 +53,6 @@ def available() -> tuple[Isa, ...]:
         host = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM cannot ask on every system.
         host = {}
-    return tuple(isa for isa in ISAS if all(host.get(feature) for feature in isa.features))
+    zen = bool(host.get("clzero"))  # No other family has this instruction.
+    usable = (isa for isa in ISAS if all(host.get(feature) for feature in isa.features))
+    return tuple(isa._replace(streams=zen) for isa in usable)

@@ -14,7 +14,7 @@ from fleetwing.kernels.cpu.native.types import BITS, Pointer, inline
 from fleetwing.kernels.cpu.native.vector import absolute, full, largest, total
 from fleetwing.kernels.cpu.packing import DEPTH, Scheme
 
-STREAM_AHEAD = 4096  # Bytes by which prefetching leads, when the weights are read only once.
+STREAM_AHEAD = 8192  # Bytes by which prefetching leads, when the weights are read only once.
 INT8_PEAK, INT8_STEP, SMALLEST_PEAK = np.array([127, 1 / 127, 1e-30], np.float32)
 
 
@@ -80,6 +80,8 @@ def _tile_product(memory: Memory, scheme: Scheme, rows: int) -> Any:
     unit, operand, grouped = scheme.unit, scheme.operand, scheme.grouped
     operands = load if operand == "float32" else load_words
     nibbles, fixed_zero = scheme.storage == "int4", scheme.zero
+    # Weights that stream past a few rows should not evict the KV cache, or Python's own data.
+    once = int(memory.isa.streams and rows < stride)
     add_products = products(memory.isa, operand, scheme.storage)
 
     @inline
@@ -102,8 +104,8 @@ def _tile_product(memory: Memory, scheme: Scheme, rows: int) -> Any:
                 shift = load(zeros + group * panel, panel) * scale if nibbles else full(0, panel)
             for _ in range(chunks):
                 for i in range(0, DEPTH, unit):
-                    prefetch(ahead)
-                    prefetch(ahead + pace)
+                    prefetch(ahead, once)
+                    prefetch(ahead + pace, once)
                     ahead += 2 * pace
                     weights = operands(b + i * panel, panel)
                     if grouped:
@@ -133,8 +135,8 @@ def _tile_product(memory: Memory, scheme: Scheme, rows: int) -> Any:
             for _ in range(chunks):
                 sums = zero_tile(rows, panel, operand)
                 for i in range(0, DEPTH, unit):
-                    prefetch(ahead)
-                    prefetch(ahead + pace)
+                    prefetch(ahead, once)
+                    prefetch(ahead + pace, once)
                     ahead += 2 * pace
                     sums = add_products(sums, a + i, DEPTH, load_words(b + i * panel, panel))
                 if grouped:

@@ -60,11 +60,12 @@ def view(pointer: Any, kind: Any) -> Any:
 
 
 @primitive
-def prefetch(pointer: Any) -> Any:
-    """Ask for a line. The address need not be valid."""
+def prefetch(pointer: Any, once: Any = None) -> Any:
+    """prefetch(pointer[, once]): the address need not be valid. `once` keeps it out of L3."""
+    locality = I32(0 if once is not None and once.literal_value else 2)
 
-    def emit(builder: Any, address: Any) -> None:
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+    def emit(builder: Any, address: Any, *_: Any) -> None:
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), locality, I32(1))
 
     return types.void, emit
 
