@@ -43,6 +43,15 @@ class Images(Struct, frozen=True):
     positions: list[list[int]]  # For each picture, where its placeholders stand in the prompt.
 
 
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter's folder, as it was at one moment."""
+
+    folder: str
+    key: str  # Differs whenever the files do.
+    own_vocabulary: bool  # It changes the embedding or the output layer.
+    vocab_size: int | None  # Of the ones that it saved whole.
+
+
 class Request(Struct, frozen=True):
     """The engine trusts a request: its ids are in the vocabulary, and it fits the context."""
 
@@ -57,3 +66,4 @@ class Request(Struct, frozen=True):
     grammar: str | None = None  # In llguidance's form.
     images: Images | None = None
     cache_salt: str = ""
+    adapter: Adapter | None = None

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -15,22 +16,41 @@ from fleetwing.runner.sampler import Masks
 from fleetwing.runner.startup import start_runner
 from fleetwing.scheduler.scheduler import Scheduler
 
+if TYPE_CHECKING:
+    from fleetwing.engine.ranks.workers import Workers
+
 GRAMMAR_WAIT = 0.005  # Seconds that a step with nothing else to do waits for a grammar.
 
 
 class Engine:
     def __init__(self, config: Config, platform: Platform | None = None) -> None:
-        platform = platform or load_platform(config.device.device)
-        self.runner, capacity, cache_tokens = start_runner(config, platform)
-        model = self.runner.model
-        self.scheduler = Scheduler(capacity, config.cache.enable_prefix_caching)
+        self.runner: Any  # A Runner, or the workers that stand in for one.
+        self.workers: Workers | None = None
+        if config.parallel.has_workers:
+            assert platform is None, "each worker loads its own"
+            from fleetwing.engine.ranks import workers
+
+            self.runner = self.workers = workers.Workers(config)
+            capacity, cache_tokens = self.workers.capacity, self.workers.cache_tokens
+            model: Any = self.workers.ranks[0]
+            device = model.device
+        else:
+            platform = platform or load_platform(config.device.device)
+            self.runner, capacity, cache_tokens = start_runner(config, platform)
+            model, device = self.runner.model, str(platform.device)
+        self.capacity = capacity
+        self.scheduler = Scheduler(capacity, config.cache.enable_prefix_caching, config.lora)
+        if (stages := config.parallel.pipeline_parallel_size) > 1:
+            from fleetwing.engine.microbatches import PipelineScheduler
+
+            self.scheduler = PipelineScheduler(capacity, config.cache.enable_prefix_caching, stages)
         self.grammars = Grammars(config, model.vocab_size)
         self.info = EngineInfo(
             model_impl=model.impl,
-            world_size=1,
-            device=str(platform.device),
+            world_size=config.parallel.world_size,
+            device=device,
             dtype=str(model.dtype).removeprefix("torch."),
-            vocab_size=model.vocab_size,
+            vocab_size=model.vocab_size - config.lora.spare_tokens,
             max_model_len=capacity.max_length,
             max_num_seqs=capacity.rows,
             kv_cache_tokens=cache_tokens,
@@ -80,8 +100,19 @@ class Engine:
             self._commit_oldest(out)
         return out
 
+    def on_every_rank(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Each rank's `function(runner, *args)`. No request may be unfinished."""
+        while self._in_flight:
+            self._commit_oldest(StepOutput())
+        if self.workers:
+            return self.workers.call(function, *args)
+        return [function(self.runner, *args)]
+
     def close(self) -> None:
         """Give the device's memory back."""
+        if self.workers:
+            self.workers.close()
+            self._in_flight.clear()
         while self._in_flight:
             self._in_flight.popleft()[1]()
         self.__dict__.pop("runner", None)
@@ -107,9 +138,11 @@ class Engine:
         return (index, self.grammars.masks([ids[i] for i in index])) if index else None
 
     def _commit_oldest(self, out: StepOutput) -> None:
-        plan, result = self._in_flight.popleft()
+        plan, wait = self._in_flight[0]
+        result = wait()  # After Ctrl-C here, the step is still there to be collected.
+        self._in_flight.popleft()
         known = len(out.ids)
-        self.scheduler.commit(plan, result(), out)
+        self.scheduler.commit(plan, result, out)
         if not self._guided:
             return
         for request_id, token in zip(out.ids[known:], out.tokens[known:], strict=True):

@@ -1,14 +1,22 @@
 """The two ends of a model that face the vocabulary."""
 
+import torch
 from torch import Tensor, nn
 
 from fleetwing.layers.linear import Linear
+from fleetwing.layers.sharded_vocabulary import ShardedHead, embed_shard, vocabulary_shard
 from fleetwing.layers.weights import Weights
 from fleetwing.ops.table import embed
 
 
 class Vocabulary(nn.Module):
-    """The embedding and the output head. When they are tied, the head's weight serves both."""
+    """The embedding and the output head. When they are tied, the head's weight serves both.
+
+    In a pipeline the last stage has the head, and the first the embedding, unless every stage
+    `embeds`. `added` counts the last tokens, which are sharded apart from the original ones.
+    """
+
+    head: Linear
 
     def __init__(
         self,
@@ -18,10 +26,29 @@ class Vocabulary(nn.Module):
         embedding: str,
         head: str | None,
         bias: bool = False,
+        added: int = 0,
+        embeds: bool = False,
     ) -> None:
         super().__init__()
-        self.table = weights.tensor(f"{embedding}.weight", size, hidden) if head else None
-        self.head = Linear(weights, hidden, {head or embedding: size}, bias, precision="wide")
+        self.mesh = mesh = weights.mesh
+        self.embeds, self.hidden, self.dtype = embeds or mesh.first, hidden, weights.dtype
+        self.shard = vocabulary_shard(size, added, mesh.rank, mesh.size) if mesh.size > 1 else None
+        self.names, self.table = (embedding, head), None
+        if head and self.embeds:
+            self.table = weights.empty(self.shard.length if self.shard else size, hidden)
+            weights.fill_from(f"{embedding}.weight", self.table, self.shard)
+        elif head:
+            weights.leave(embedding)
+        name = head or embedding
+        if not (mesh.last or (self.embeds and not head)):
+            weights.leave(name)
+        elif self.shard:
+            self.head = ShardedHead(weights, hidden, name, size, added, bias)
+        else:
+            self.head = Linear(weights, hidden, {name: size}, bias, precision="wide")
 
     def forward(self, ids: Tensor) -> Tensor:
-        return embed(ids, self.head.weight if self.table is None else self.table)
+        if not self.embeds:
+            return torch.zeros(len(ids), self.hidden, dtype=self.dtype, device=ids.device)
+        weight = self.head.weight if self.table is None else self.table
+        return embed_shard(ids, weight, self.shard, self.mesh) if self.shard else embed(ids, weight)

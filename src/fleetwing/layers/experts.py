@@ -17,12 +17,20 @@ class ExpertStack(nn.Module):
     def __init__(self, weights: Weights, name: str, hidden: int, spec: ExpertsSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.gate_up = weights.matrix(spec.count, 2 * spec.width, hidden)
-        self.down = weights.matrix(spec.count, hidden, spec.width)
-        stacks = self.gate_up[:, : spec.width], self.gate_up[:, spec.width :], self.down
-        for projection, stack in zip(spec.projections, stacks, strict=True):
-            for expert in range(spec.count):
-                weights.fill_from(f"{name}.{expert}.{projection}.weight", stack[expert])
+        mesh = weights.mesh  # Each rank has a slice of every expert.
+        self.mesh = mesh if mesh.size > 1 else None
+        shards = [mesh.shard(dim, spec.width, "units in an expert") for dim in (0, 0, 1)]
+        width = spec.width // mesh.size
+        gates, ups, downs = (
+            [f"{name}.{expert}.{projection}.weight" for expert in range(spec.count)]
+            for projection in spec.projections
+        )
+        self.gate_up = weights.matrix(spec.count, 2 * width, hidden, names=gates + ups)
+        self.down = weights.matrix(spec.count, hidden, width, names=downs)
+        stacks = self.gate_up[:, :width], self.gate_up[:, width:], self.down
+        for names, stack, shard in zip((gates, ups, downs), stacks, shards, strict=True):
+            for expert, tensor in enumerate(names):
+                weights.fill_from(tensor, stack[expert], shard)
 
     def mix(
         self,
@@ -33,7 +41,11 @@ class ExpertStack(nn.Module):
         residual: Tensor | None = None,
     ) -> Tensor:
         stacks, activation = (self.gate_up, self.down), self.spec.activation
-        return experts(x, ids, weights, *stacks, activation, norm=norm, residual=residual)
+        if self.mesh is None:
+            return experts(x, ids, weights, *stacks, activation, norm=norm, residual=residual)
+        residual = None if self.mesh.rank else residual
+        share = experts(x, ids, weights, *stacks, activation, norm=norm, residual=residual)
+        return self.mesh.peers.sum(share)
 
 
 class Experts(ExpertStack):

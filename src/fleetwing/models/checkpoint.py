@@ -5,10 +5,11 @@ import re
 import zipfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -18,12 +19,29 @@ from fleetwing.core.config import ModelConfig
 from fleetwing.core.errors import ModelError
 from fleetwing.core.hub import fetch, read_json
 from fleetwing.core.progress import progress
+from fleetwing.layers.quant.kept import Coding
 from fleetwing.layers.weights import Target
+from fleetwing.ops.quantized import Quantized
 
 FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 DERIVED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$")  # Saved by old releases.
 FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
+CODES = {"F8_E4M3": "float8_e4m3fn", "I8": "int8", "U8": "uint8", "I32": "int32"}
 READERS = 8
+
+
+@dataclass(frozen=True)
+class InMemory(ModelConfig):
+    """A model whose tensors are given, and whose folder need hold no weights."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
+
+
+class Codes(NamedTuple):
+    """A quantized tensor, in a form that the kernels read."""
+
+    coding: Coding
+    read: Callable[[], Quantized]
 
 
 @dataclass(frozen=True)
@@ -31,8 +49,11 @@ class Stored:
     """A checkpoint's tensor, not yet read."""
 
     shape: tuple[int, ...]
-    dtype: str  # torch's name for the usual floats; otherwise the file's own.
+    dtype: str  # torch's name for the usual ones; otherwise the file's own.
     read: Callable[[], Tensor]
+    codes: Codes | None = None  # What `read` decodes, if the kernels can read that.
+    decoded: bool = False  # It is quantized in the checkpoint.
+    spare: bool = False  # The model may have no use for it.
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
@@ -40,12 +61,17 @@ class Stored:
 
     def view(self, change: Callable[[Tensor], Tensor]) -> Self:
         shape = change(torch.empty(self.shape, device="meta")).shape
-        return replace(self, shape=tuple(shape), read=lambda: change(self.read()))
+        return replace(self, shape=tuple(shape), read=lambda: change(self.read()), codes=None)
 
     def split(self, sizes: list[int]) -> list[Self]:
         """Its rows, in parts. The last takes what is left, so that a wrong size shows."""
         cuts = [sum(sizes[:i]) for i in range(1, len(sizes))]
-        return [self.view(partial(_part, cuts, i)) for i in range(len(sizes))]
+        return [self._rows(slice(*ends)) for ends in pairwise([0, *cuts, None])]
+
+    def _rows(self, rows: slice) -> Self:
+        whole = self.codes
+        codes = whole and Codes(whole.coding, lambda: whole.read()[rows])
+        return replace(self.view(lambda tensor: tensor[rows]), codes=codes)
 
 
 Tensors = dict[str, Stored]
@@ -53,6 +79,8 @@ Tensors = dict[str, Stored]
 
 def open_checkpoint(config: ModelConfig) -> Tensors:
     """Map the model's files, fetching them if need be. Safetensors come before .bin files."""
+    if isinstance(config, InMemory):
+        return from_memory(config.tensors)
     names = [name for kind, name in FILES.items() if config.load_format in ("auto", kind)]
     for name in names:
         folder = fetch(config.model, config.revision, [name, f"{name}.index.json"])
@@ -64,9 +92,13 @@ def open_checkpoint(config: ModelConfig) -> Tensors:
             fetch(config.model, config.revision, shards)
         else:
             continue
-        tensors = (item for shard in shards for item in _open(folder / shard).items())
+        tensors = (item for shard in shards for item in open_file(folder / shard).items())
         return {name: stored for name, stored in tensors if not DERIVED.search(name)}
     raise _no_file(" or ".join(names))
+
+
+def from_memory(tensors: dict[str, Tensor]) -> Tensors:
+    return {name: Stored.of(t) for name, t in tensors.items() if not DERIVED.search(name)}
 
 
 def settle_tie(tensors: Tensors, kept: str, other: str) -> bool:
@@ -83,13 +115,16 @@ def settle_tie(tensors: Tensors, kept: str, other: str) -> bool:
 
 def load(tensors: Tensors, targets: dict[str, Target], exact: Iterable[str] = ()) -> None:
     """Fill every target. Those named in `exact` hold integers or flags, and not weights."""
-    _verify(tensors, targets, set(exact))
+    tensors = {name: s for name, s in tensors.items() if name in targets or not s.spare}
+    if problems := differences(tensors, targets, set(exact)):
+        raise mismatch(problems)
 
     @torch.inference_mode()
     def copy(name: str) -> int:
-        tensor = tensors[name].read()
-        targets[name].put(tensor)
-        return tensor.numel()
+        stored, target = tensors[name], targets[name]
+        codes = stored.codes if isinstance(target.matrix, Quantized) else None
+        target.put((codes or stored).read())
+        return torch.Size(stored.shape).numel()
 
     total = sum(torch.Size(stored.shape).numel() for stored in tensors.values())
     with ThreadPoolExecutor(READERS) as pool, progress("Loading weights", total) as advance:
@@ -97,7 +132,7 @@ def load(tensors: Tensors, targets: dict[str, Target], exact: Iterable[str] = ()
             advance(count)
 
 
-def _verify(tensors: Tensors, targets: dict[str, Target], exact: set[str]) -> None:
+def differences(tensors: Tensors, targets: dict[str, Target], exact: set[str]) -> str:
     problems = []
     if missing := targets.keys() - tensors.keys():
         problems.append(f"missing: {_some(missing)}")
@@ -112,8 +147,7 @@ def _verify(tensors: Tensors, targets: dict[str, Target], exact: set[str]) -> No
             wrong.append(f"{name} holds {stored.dtype} values")
     if wrong:
         problems.append(f"misshapen: {_some(wrong)}")
-    if problems:
-        raise mismatch("; ".join(problems))
+    return "; ".join(problems)
 
 
 def mismatch(problem: str) -> ModelError:
@@ -123,7 +157,7 @@ def mismatch(problem: str) -> ModelError:
     )
 
 
-def _open(path: Path) -> Tensors:
+def open_file(path: Path) -> Tensors:
     if not path.exists():
         raise _no_file(path.name)
     try:
@@ -143,7 +177,7 @@ def _open_safetensors(path: Path) -> Tensors:
     file, tensors = safe_open(path, "pt"), {}
     for name in file.keys():  # noqa: SIM118
         header = file.get_slice(name)
-        dtype = FLOATS.get(header.get_dtype(), header.get_dtype())
+        dtype = (FLOATS | CODES).get(header.get_dtype(), header.get_dtype())
         tensors[name] = Stored(tuple(header.get_shape()), dtype, partial(file.get_tensor, name))
     return tensors
 
@@ -153,10 +187,6 @@ def _open_pickle(path: Path) -> Tensors:
     if not isinstance(state, dict) or not all(isinstance(t, Tensor) for t in state.values()):
         raise ValueError("it is not a dictionary of tensors")
     return {name: Stored.of(tensor) for name, tensor in state.items()}
-
-
-def _part(cuts: list[int], index: int, tensor: Tensor) -> Tensor:
-    return tensor.tensor_split(cuts)[index]
 
 
 def _no_file(name: str) -> ModelError:

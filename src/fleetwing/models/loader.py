@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -9,11 +10,13 @@ import fleetwing.models.families  # noqa: F401  (Importing a family registers it
 from fleetwing.core.config import ModelConfig
 from fleetwing.core.errors import ModelError
 from fleetwing.core.hub import fetch, read_config
-from fleetwing.layers.weights import Weights
-from fleetwing.models.checkpoint import load, open_checkpoint, settle_tie
-from fleetwing.models.decoder import Decoder
+from fleetwing.layers.mesh import ALONE, Indivisible, Mesh
+from fleetwing.layers.weights import META, Weights
+from fleetwing.models.checkpoint import load, settle_tie
+from fleetwing.models.decoder import Decoder, DecoderStage
 from fleetwing.models.dummy import fill_dummy
 from fleetwing.models.model import Model
+from fleetwing.models.published import check_scheme, codings, open_decoded, report_widened
 from fleetwing.models.settings import (
     batched_length,
     check_fit,
@@ -21,25 +24,31 @@ from fleetwing.models.settings import (
     unsteady,
     with_current_keys,
 )
+from fleetwing.models.source import Source
 from fleetwing.models.spec import DecoderSpec, Family, HubConfig, find_family
+from fleetwing.models.split import check_stages, indivisible
+
+if TYPE_CHECKING:
+    from fleetwing.layers.offload import Offload
 
 log = logging.getLogger(__name__)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def load_model(
-    config: ModelConfig, device: torch.device, free_bytes: int, quantization: str | None = None
+    config: ModelConfig,
+    device: torch.device,
+    free_bytes: int,
+    quantization: str | None = None,
+    mesh: Mesh = ALONE,
+    offload: "Offload | None" = None,
 ) -> Model:
     hub_config = read_config(fetch(config.model, config.revision), config.hf_overrides)
     model_type = hub_config.get("model_type")
     if not isinstance(model_type, str):
         raise ModelError("config.json names no model_type.", fix="Add it with --hf-overrides.")
-    if scheme := hub_config.get("quantization_config"):
-        raise ModelError(
-            f"Fleetwing cannot read checkpoints quantized with {scheme.get('quant_method')!r}.",
-            fix="Use the model's unquantized checkpoint.",
-        )
-    weights = Weights(choose_dtype(config, hub_config), device, quantization)
+    wanted = check_scheme(hub_config, quantization)
+    weights = Weights(choose_dtype(config, hub_config), device, wanted, mesh, offload)
 
     why = "--model-impl asks for Transformers' code."
     if config.model_impl != "transformers":
@@ -88,15 +97,27 @@ def _describe(
 def _load_native(
     config: ModelConfig, spec: DecoderSpec, length: int, weights: Weights, free_bytes: int
 ) -> Model:
-    counted = Weights(weights.dtype, torch.device("meta"), weights.quantization)
-    check_fit(Decoder(counted, spec, 1).weight_bytes, free_bytes, weights.device)
-    if config.load_format == "dummy":
-        model = Decoder(weights, spec, length)
+    mesh = weights.mesh
+    check_stages(mesh, len(spec.layers))
+    decoder = Decoder if mesh.stages == 1 else DecoderStage
+    # Only its tensors tell what a quantized checkpoint needs. Any other is not fetched in vain.
+    dummy, tensors = config.load_format == "dummy", None
+    if callable(weights.quantization) and not dummy:
+        tensors = spec.rename(open_decoded(config))
+        weights.quantization = codings(tensors, weights.quantization)
+    try:
+        needed = decoder(weights.blank(META), spec, 1).weight_bytes
+    except Indivisible as error:
+        raise indivisible(error, mesh, lambda m: Decoder(weights.blank(META, m), spec, 1)) from None
+    check_fit(needed, free_bytes, weights.device)
+    if not dummy:
+        tensors = tensors or spec.rename(open_decoded(config))
+        spec = replace(spec, tied=spec.tied and settle_tie(tensors, EMBEDDING, HEAD))
+    model = decoder(weights, spec, length)
+    model.source = Source(weights, spec.rename, {HEAD: EMBEDDING} if spec.tied else {})
+    if tensors is None:
         fill_dummy(weights, config.seed or 0)
         return model
-    tensors = spec.rename(open_checkpoint(config))
-    if spec.tied:
-        spec = replace(spec, tied=settle_tie(tensors, EMBEDDING, HEAD))
-    model = Decoder(weights, spec, length)
-    load(tensors, weights.targets)
+    load({n: t for n, t in tensors.items() if not weights.is_elsewhere(n)}, weights.targets)
+    report_widened(tensors, weights)
     return model

@@ -1,6 +1,7 @@
 """What a runner needs of a model, whichever path built it."""
 
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,10 @@ from fleetwing.core.request import Request
 from fleetwing.layers.batch import Batch
 from fleetwing.ops.attention import Layout
 
+if TYPE_CHECKING:
+    from fleetwing.layers.offload import Offload
+    from fleetwing.models.source import Source
+
 
 class Model(nn.Module, ABC):
     impl: str
@@ -17,7 +22,9 @@ class Model(nn.Module, ABC):
     vocab_size: int
     hidden_size: int
     max_length: int  # The longest context that it supports.
-    weight_bytes: int
+    weight_bytes: int  # On the device.
+    offload: "Offload | None" = None  # Has the weights that are not.
+    source: "Source"  # Set by its loader.
     cache_specs: list[CacheSpec]  # One for each layer that keeps KV in our pools.
     accepts_images = False
     capturable = True  # `forward` and `logits` can be captured and replayed.
@@ -35,6 +42,9 @@ class Model(nn.Module, ABC):
 
     def release(self, row: int) -> None:
         """The row's request has left it."""
+
+    def weights_changed(self) -> None:
+        """Weights were replaced in place, while no request ran."""
 
     def can_replay(self, layout: Layout) -> bool:
         """Whether a captured step would compute these entries correctly."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fleetwing.core.cache import Capacity, PoolSpec
+from fleetwing.core.cache import CacheSpec, Capacity, PoolSpec
 from fleetwing.core.errors import RequestError
 from fleetwing.core.output import TokenLogprobs
 from fleetwing.core.step import Scoring, StepPlan, StepResult
@@ -22,19 +22,21 @@ from fleetwing.ops.table import lookup, take_rows
 from fleetwing.platforms import Platform
 from fleetwing.runner.buckets import Buckets
 from fleetwing.runner.inputs import Shape, StepInputs, lay_out
+from fleetwing.runner.residence import Residence
 from fleetwing.runner.sampler import CHUNK, Masks, Sampler
 from fleetwing.runner.table import RequestTable
 
 P = ParamSpec("P")
 R = TypeVar("R")
+AnyRunner = TypeVar("AnyRunner", bound="Runner")
 Scores = Callable[[], list[TokenLogprobs]]
 
 
 def on_platform(
-    method: Callable[Concatenate["Runner", P], R],
-) -> Callable[Concatenate["Runner", P], R]:
+    method: Callable[Concatenate[AnyRunner, P], R],
+) -> Callable[Concatenate[AnyRunner, P], R]:
     @wraps(method)
-    def call(self: "Runner", /, *args: P.args, **kwargs: P.kwargs) -> R:
+    def call(self: AnyRunner, /, *args: P.args, **kwargs: P.kwargs) -> R:
         with torch.inference_mode(), using(self.platform.ops):
             return method(self, *args, **kwargs)
 
@@ -42,9 +44,18 @@ def on_platform(
 
 
 class Runner:
-    def __init__(self, platform: Platform, model: Model, limits: Capacity) -> None:
+    residence: Residence  # Set at start-up.
+
+    def __init__(
+        self,
+        platform: Platform,
+        model: Model,
+        limits: Capacity,
+        specs: list[CacheSpec] | None = None,
+    ) -> None:
+        """`specs` are the whole model's, where `model` is only a stage of it."""
         self.platform, self.model, self.limits = platform, model, limits
-        self.groups = list(dict.fromkeys(model.cache_specs))
+        self.groups = list(dict.fromkeys(specs or model.cache_specs))
         self.buckets = Buckets(platform.tuning, limits)
         self._largest = [
             Shape(limits.step_tokens, False),
@@ -79,6 +90,9 @@ class Runner:
             slots = (pools[group].pages + 1) * self.limits.page_size
             cache = empty_cache(spec, slots, self.model.dtype, self.platform.device)
             self._caches.append((cache, group))
+
+    def drop_cache_and_steps(self) -> None:
+        self._caches, self._steps, self._heads, self._draw = [], {}, {}, lambda: None
 
     @on_platform
     def rehearse(self, shapes: list[Shape]) -> None:

@@ -2,24 +2,28 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 
 from fleetwing.core.cache import Capacity
 from fleetwing.core.config import Config
 from fleetwing.core.errors import ConfigError
-from fleetwing.layers.experts import ExpertStack
-from fleetwing.layers.linear import Linear
+from fleetwing.layers.mesh import ALONE
 from fleetwing.models.loader import load_model
 from fleetwing.models.model import Model
 from fleetwing.platforms import Platform
 from fleetwing.runner.memory import CachePlanner
+from fleetwing.runner.offloading import plan_offload, with_offload
+from fleetwing.runner.residence import Residence
 from fleetwing.runner.runner import Runner
 from fleetwing.runner.sampler import scratch_bytes
+
+if TYPE_CHECKING:
+    from fleetwing.runner.group import Group
 
 log = logging.getLogger(__name__)
 GIB = 2**30
@@ -27,27 +31,47 @@ DRIVER_BYTES = GIB // 2  # Captured steps and late-loaded library code, which no
 MIN_SHARED_CACHE_BYTES = GIB // 4
 
 
-def start_runner(config: Config, platform: Platform) -> tuple[Runner, Capacity, int]:
+def start_runner(
+    config: Config, platform: Platform, group: "Group | None" = None
+) -> tuple[Runner, Capacity, int]:
     """The runner, its capacity, and the tokens that its cache holds."""
     seconds: dict[str, float] = {}
     free, total = platform.memory()
-    budget = min(free, int(total * config.cache.gpu_memory_utilization))
+    # No rank goes on until all have measured, since some may share a device.
+    everyones = group.everyones if group else lambda value: [value]
+    everyones(None)
+    sharers = group.sharers if group else 1
+    budget = min(free, int(total * config.cache.gpu_memory_utilization)) // sharers
+    gibibytes = config.parallel.cpu_offload_gb
+    offload = plan_offload(gibibytes, platform) if gibibytes else None
 
     with _timed(seconds, "weights"), torch.inference_mode():
-        model = load_model(config.model, platform.device, budget, config.quantization.quantization)
-        _pack(model, platform)
+        quantization, mesh = config.quantization.quantization, group.mesh if group else ALONE
+        model = load_model(config.model, platform.device, budget, quantization, mesh, offload)
+        if model.offload:
+            platform = with_offload(platform, model.offload)
+            log.info(f"Offloaded {model.offload.nbytes / GIB:.2f} GiB of weights to the host.")
+        residence = Residence(model, platform)
     _set_cache_dtype(model, config.quantization.kv_cache_dtype)
-    runner = Runner(platform, model, _limits(config, platform, model))
-    planner = CachePlanner(Counter(model.cache_specs), runner.limits)
+    limits = _limits(config, platform, model)
+    if config.lora.enable_lora:
+        from fleetwing.models.adapters.adapted import Adapted
+
+        with _timed(seconds, "adapters"), torch.inference_mode():
+            model = Adapted(model, config.lora, platform.device, limits.rows, budget)
+    runner = _runner(platform, model, limits, group)
+    runner.residence = residence
+    layers = {spec: model.cache_specs.count(spec) for spec in runner.groups}
+    planner = CachePlanner(layers, runner.limits)
 
     with _timed(seconds, "kernels"):
         runner.allocate_cache(planner.pools(0))
         if model.cache_specs and runner.buckets.shapes():
             platform.warm_up(lambda: runner.rehearse(runner.buckets.representatives()))
-        working = _working_bytes(runner, free)
+        working = _working_bytes(runner, free, sharers)
 
     room = budget - model.weight_bytes - working
-    tokens = config.cache.kv_cache_tokens or _default_tokens(planner, runner, room)
+    tokens = min(everyones(config.cache.kv_cache_tokens or _default_tokens(planner, runner, room)))
     capacity = planner.plan(room, tokens, length_is_fixed=config.model.max_model_len is not None)
     with _timed(seconds, "cache"):
         runner.allocate_cache(capacity.pools)
@@ -67,6 +91,14 @@ def start_runner(config: Config, platform: Platform) -> tuple[Runner, Capacity, 
         )
     log.info("Start-up: " + ", ".join(f"{stage} {s:.1f} s" for stage, s in seconds.items()))
     return runner, capacity, tokens
+
+
+def _runner(platform: Platform, model: Model, limits: Capacity, group: "Group | None") -> Runner:
+    if group is None:
+        return Runner(platform, model, limits)
+    from fleetwing.runner.rank import RankRunner  # A single device needs none of it.
+
+    return RankRunner(platform, model, limits, group)
 
 
 def _limits(config: Config, platform: Platform, model: Model) -> Capacity:
@@ -92,22 +124,14 @@ def _set_cache_dtype(model: Model, dtype: str) -> None:
     model.cache_specs = [replace(spec, dtype=dtype) for spec in model.cache_specs]
 
 
-def _pack(model: Model, platform: Platform) -> None:
-    for module in model.modules():
-        if isinstance(module, Linear):
-            module.weight = platform.pack(module.weight)
-        elif isinstance(module, ExpertStack):
-            module.gate_up, module.down = platform.pack(module.gate_up), platform.pack(module.down)
-
-
-def _working_bytes(runner: Runner, free_at_start: int) -> int:
+def _working_bytes(runner: Runner, free_at_start: int, sharers: int) -> int:
     """Memory for everything but weights and KV. Where it is the device's own, it is measured."""
     platform, model, limits = runner.platform, runner.model, runner.limits
     scratch = scratch_bytes(model.vocab_size, limits.max_length, limits.rows)
     if not platform.tuning.own_memory or not model.cache_specs:
         return scratch
     runner.rehearse_largest()
-    held = max(free_at_start - platform.memory()[0] - model.weight_bytes, 0)
+    held = max((free_at_start - platform.memory()[0]) // sharers - model.weight_bytes, 0)
     # Captured steps keep activations of their own, in proportion to the largest one's tokens.
     captured = max((shape.tokens for shape in runner.buckets.shapes()), default=0)
     return held + held * captured // limits.step_tokens + scratch + DRIVER_BYTES

@@ -5,9 +5,11 @@ from collections import deque
 import numpy as np
 
 from fleetwing.core.cache import Capacity
+from fleetwing.core.config.lora import LoraConfig
 from fleetwing.core.output import Finish, Stats, StepOutput
 from fleetwing.core.request import Request
 from fleetwing.core.step import FAULT, Admission, Scoring, StepPlan, StepResult
+from fleetwing.scheduler.adapters import AdapterPlaces
 from fleetwing.scheduler.sequence import Sequence, SharedPrefix
 from fleetwing.scheduler.slots import Slots
 
@@ -21,8 +23,11 @@ FAULT_MESSAGE = (
 class Scheduler:
     """Plans may run ahead of commits, which must come in the plans' order."""
 
-    def __init__(self, capacity: Capacity, prefix_caching: bool) -> None:
+    def __init__(
+        self, capacity: Capacity, prefix_caching: bool, lora: LoraConfig | None = None
+    ) -> None:
         self.capacity = capacity
+        self._adapters = AdapterPlaces(lora or LoraConfig(), patience=capacity.rows)
         self.slots = Slots(capacity, prefix_caching)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[int, Sequence] = {}  # By row, oldest first.
@@ -126,10 +131,17 @@ class Scheduler:
 
     def _admit(self, chosen: dict[Sequence, int], plan: StepPlan) -> None:
         budget = self.capacity.step_tokens - sum(chosen.values())
-        passed = []
+        passed: list[Sequence] = []
+        unplaced: list[Sequence] = []  # Those of them whose adapter has no place.
         prompting = [seq for seq in self.running.values() if seq.committed < len(seq.prompt)]
         while self.waiting and budget and self._free_rows:
             seq = self.waiting[0]
+            if (adapter := seq.request.adapter) and not self._adapters.admits(adapter, unplaced):
+                unplaced.append(seq)
+                passed.append(self.waiting.popleft())
+                if len(passed) == self.capacity.rows:
+                    break
+                continue
             cached = self.slots.find_cached(seq)
             if self._gains_by_waiting(seq, cached.shape[1] * self.capacity.page_size, prompting):
                 passed.append(self.waiting.popleft())
@@ -142,6 +154,8 @@ class Scheduler:
             count = min(seq.length - seq.planned, budget)
             reserved = self.slots.reserve(seq, seq.planned + count)
             assert reserved
+            if adapter:
+                self._adapters.take(adapter, unplaced)
             seq.row = self._free_rows.pop()
             self.running[seq.row] = self.waiting.popleft()
             plan.admissions.append(Admission(seq.row, seq.request, seq.tokens()))
@@ -164,7 +178,7 @@ class Scheduler:
         return any(
             other.committed < end <= len(other.prompt)
             and other.request.prompt[end - 1] == last
-            and other.request.cache_salt == seq.request.cache_salt
+            and other.salt == seq.salt
             and np.array_equal(other.prompt_keys[:end], seq.prompt_keys[:end])
             for other in prompting
         )
@@ -219,6 +233,8 @@ class Scheduler:
             return
         self.slots.remember(seq)
         self.slots.detach(seq)
+        if seq.request.adapter:
+            self._adapters.release(seq.request.adapter)
         del self.running[seq.row]
         self._free_rows.append(seq.row)
         self._released.append(seq.row)

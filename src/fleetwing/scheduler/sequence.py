@@ -34,6 +34,10 @@ class Sequence:
         self.started = False
         self.finished = False
         self.in_flight = 0  # Steps that name it.
+        self.overtaken = 0  # By requests with other adapters, while its own had no place.
+        # Sequences share KV only if this is the same. Adapters' keys all have one length.
+        adapter = request.adapter
+        self.salt = f"{adapter.key if adapter else ''}/{request.cache_salt}"
 
         # Set while it has a row.
         self.row = -1

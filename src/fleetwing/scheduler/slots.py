@@ -25,7 +25,7 @@ class Slots:
     def find_cached(self, seq: Sequence) -> np.ndarray:
         """Pages that `seq` need not compute. It must compute what it samples from or scores."""
         limit = seq.scored if seq.scored < len(seq.prompt) - 1 else seq.length - 1
-        pages = self.tree.match(seq.request.cache_salt, seq.keys()[:limit])
+        pages = self.tree.match(seq.salt, seq.keys()[:limit])
         for group in self._windowed:
             pages[group, : self._first_needed(group, pages.shape[1] * self.page_size)] = 0
         return pages
@@ -76,7 +76,7 @@ class Slots:
     def remember(self, seq: Sequence) -> None:
         """Offer its committed KV to the prefix cache."""
         if self.caching:
-            self.tree.insert(seq.request.cache_salt, seq.keys()[: seq.committed], seq.pages)
+            self.tree.insert(seq.salt, seq.keys()[: seq.committed], seq.pages)
 
     def expire(self, seq: Sequence) -> None:
         """Give back the pages that no token still to come can see."""

@@ -6,8 +6,10 @@ from dataclasses import dataclass, fields
 from typing import Any, Self, cast
 
 from fleetwing.core.config.engine import CacheConfig, DeviceConfig, SchedulerConfig
+from fleetwing.core.config.lora import LoraConfig
 from fleetwing.core.config.model import ModelConfig
 from fleetwing.core.config.option import take_section
+from fleetwing.core.config.parallel import ParallelConfig
 from fleetwing.core.config.quantization import QuantizationConfig
 from fleetwing.core.config.text import TextConfig
 from fleetwing.core.errors import ConfigError
@@ -16,7 +18,9 @@ __all__ = [
     "CacheConfig",
     "Config",
     "DeviceConfig",
+    "LoraConfig",
     "ModelConfig",
+    "ParallelConfig",
     "QuantizationConfig",
     "SchedulerConfig",
     "TextConfig",
@@ -31,6 +35,18 @@ class Config:
     cache: CacheConfig
     quantization: QuantizationConfig
     scheduler: SchedulerConfig
+    parallel: ParallelConfig
+    lora: LoraConfig
+
+    def __post_init__(self) -> None:
+        parallel = self.parallel
+        if self.lora.enable_lora and (
+            parallel.pipeline_parallel_size > 1 or parallel.cpu_offload_gb
+        ):
+            raise ConfigError(
+                "--enable-lora works with neither --pipeline-parallel-size nor --cpu-offload-gb.",
+                fix="Use --tensor-parallel-size or --quantization to make the model fit.",
+            )
 
     @classmethod
     def sections(cls) -> dict[str, type]:

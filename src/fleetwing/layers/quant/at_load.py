@@ -1,14 +1,15 @@
 """Quantizing a full-precision checkpoint as it is read."""
 
+from collections.abc import Sequence
 from typing import Literal
 
-from torch import Tensor
-
-from fleetwing.ops.quantized import Quantized
+from fleetwing.layers.quant.kept import Codings, common_coding, copy_codes
+from fleetwing.ops.quantized import Quantized, Rows
 
 # "wide" is for the vocabulary, where errors reach the logits undamped. "exact" is for routers,
 # where a small error picks another expert.
 Precision = Literal["any", "wide", "exact"]
+Quantization = str | Codings | None  # A method to apply, or what the checkpoint already has.
 
 INT4_GROUPS = (128, 64, 32)
 MIN_GROUPS = 16  # In a row. Narrow models suffer most from 4 bits, so they get smaller groups.
@@ -16,11 +17,14 @@ BLOCK = 2**20  # Numbers that are quantized at once, which bounds the float32 co
 
 
 def choose_format(
-    method: str | None, precision: Precision, inputs: int
+    method: Quantization, precision: Precision, inputs: int, names: Sequence[str] = ()
 ) -> tuple[str, int | None] | None:
     """A matrix's format and group size, or None to keep the model's dtype."""
     if method is None or precision == "exact":
         return None
+    if not isinstance(method, str):
+        coding = common_coding(method, names, inputs) if precision == "any" else None
+        return coding and (coding.format, coding.group)
     if precision == "wide":
         return "int8", None
     if method != "int4":
@@ -31,7 +35,9 @@ def choose_format(
     return "int4", next((g for g in groups if inputs // g >= MIN_GROUPS), groups[-1])
 
 
-def quantize_into(matrix: Quantized, source: Tensor) -> None:
+def quantize_into(matrix: Quantized, source: Rows) -> None:
+    if isinstance(source, Quantized):
+        return copy_codes(matrix, source)
     step = max(BLOCK // source.shape[1], 1)
     for first in range(0, len(source), step):
         matrix[first : first + step] = source[first : first + step]

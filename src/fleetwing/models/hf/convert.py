@@ -8,17 +8,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fleetwing.layers.attention import qkv_linear
 from fleetwing.layers.embedding import Vocabulary
 from fleetwing.layers.experts import ExpertStack
 from fleetwing.layers.linear import Linear
 from fleetwing.layers.mlp import Mlp
 from fleetwing.layers.norm import make_norm
-from fleetwing.layers.spec import ExpertsSpec, MlpSpec, NormSpec
+from fleetwing.layers.sharded_linear import GatheredLinear, SplitInputLinear, output_linear
+from fleetwing.layers.spec import AttentionSpec, ExpertsSpec, MlpSpec, NormSpec
 from fleetwing.layers.weights import Target, Weights
 from fleetwing.models.hf import hook, modules
 from fleetwing.models.hf.passes import Scoring, Unconvertible
 from fleetwing.models.hf.probes import embedding_scale, norm_of
 from fleetwing.models.hf.skeleton import HfModel, text_modules
+from fleetwing.models.hf.stages import keep_stage
 from fleetwing.models.hf.study import HEAD_NORMS, MLP, QKV, Recipe
 from fleetwing.ops.norm import Norm
 
@@ -46,7 +49,14 @@ def style_of(plan: dict[str, str], name: str) -> str:
 class Conversion:
     def __init__(self, model: HfModel, recipe: Recipe, weights: Weights) -> None:
         self.model, self.weights = model, weights
+        mesh, text = weights.mesh, model.config.get_text_config()
+        if mesh.size > 1 and isinstance(heads := getattr(text, "num_attention_heads", None), int):
+            mesh.shard(0, heads, "attention heads")
+            mesh.kv_shard(getattr(text, "num_key_value_heads", None) or heads)
+        if mesh.stages > 1:
+            keep_stage(model, recipe.tuples, weights)
         self.link = hook.attach(model)
+        self.link.mesh = mesh
         self.swaps: list[tuple[str, str, str]] = []  # The kind, the name, and what was found.
         self._plan = getattr(model, "tp_plan", None) or {}
         self._modules = text_modules(model)
@@ -92,12 +102,14 @@ class Conversion:
             raise Unconvertible("its embedding and its output head differ in shape")
         tied, bias = head.weight is table.weight, head.bias is not None
         size, hidden = head.weight.shape
-        vocabulary = Vocabulary(
-            self.weights, size, hidden, names[table], None if tied else names[head], bias
-        )
-        if tied and bias:
-            targets = self.weights.targets
+        ends = names[table], None if tied else names[head]
+        sees = hasattr(self.model.base_model, "get_image_features")  # Each stage reads the images.
+        vocabulary = Vocabulary(self.weights, size, hidden, *ends, bias, embeds=sees)
+        targets = self.weights.targets
+        if tied and f"{names[table]}.bias" in targets:
             targets[f"{names[head]}.bias"] = targets.pop(f"{names[table]}.bias")
+        elif tied and bias:
+            self.weights.leave(names[head])
         scale = embedding_scale(table)
         rows = modules.Table(vocabulary, head.weight.shape, self.weights.dtype, self.weights.device)
         embedding = modules.SwappedEmbedding(rows, self.link, scale)
@@ -116,8 +128,13 @@ class Conversion:
             for part, spec in specs.items()
             if spec
         ]
-        qkv, out = self._stack(name, old, QKV), self._stack(name, old, ("o_proj",))
-        kv_shape = (old.k_proj.out_features // old.head_dim, old.head_dim)
+        q, k, o, size = old.q_proj, old.k_proj, old.o_proj, old.head_dim
+        counts = q.out_features // size, k.out_features // size
+        shape = AttentionSpec(*counts, size, None, qkv_bias=q.bias is not None)
+        qkv, _, kv_heads = qkv_linear(self.weights, name, q.in_features, shape)
+        sizes = o.in_features, o.out_features
+        out = output_linear(self.weights, f"{name}.o_proj", *sizes, o.bias is not None)
+        kv_shape = kv_heads, size
         softcap = old.attn_logit_softcapping if capped else 0.0
         new = modules.SwappedAttention(
             self.link, qkv, out, kv_shape, norms, rotates, Scoring(old.scaling, softcap)
@@ -138,7 +155,9 @@ class Conversion:
         for stacked, parts in (("gate_up_proj", MLP[:2]), ("down_proj", MLP[2:])):
             pieces = [targets.pop(f"{name}.{i}.{p}.weight") for i in range(count) for p in parts]
             shape = tuple(getattr(old, stacked).shape)
-            targets[f"{name}.{stacked}"] = Target(shape, partial(_put_pieces, pieces))
+            targets[f"{name}.{stacked}"] = Target(
+                shape, partial(_put_pieces, pieces), None, pieces[0].matrix
+            )
         return modules.SwappedExperts(stack), f"{count} with {spec.activation}"
 
     def _linear(self, name: str, old: Any) -> tuple[nn.Module, str]:
@@ -146,11 +165,22 @@ class Conversion:
         outputs, inputs = old.weight.shape[::-1] if transposed else old.weight.shape
         routes = re.search(r"(^|[._])(gate|router)(\.|$)", name)
         precision: Any = "exact" if routes else "any"
-        linear = Linear(self.weights, inputs, {name: outputs}, old.bias is not None, precision)
+        weights, style, bias = self.weights, style_of(self._plan, name), old.bias is not None
+        # The model's own code, around it, expects whole tensors.
+        dim = int("rowwise" in style)
+        count = (outputs, inputs)[dim]
+        splits = style != "replicate" and not routes and count % weights.mesh.size == 0
+        if not (shard := weights.mesh.shard(dim, count, name) if splits else None):
+            linear = Linear(weights, inputs, {name: outputs}, bias, precision)
+        elif dim:
+            linear = SplitInputLinear(weights, name, outputs, bias, shard)
+        else:
+            linear = GatheredLinear(weights, name, inputs, bias, shard)
         if transposed:
-            put = self.weights.targets[f"{name}.weight"].put
-            self.weights.targets[f"{name}.weight"] = Target((inputs, outputs), lambda w: put(w.t()))
-        style = style_of(self._plan, name)
+            target = weights.targets[f"{name}.weight"]
+            weights.targets[f"{name}.weight"] = Target(
+                (inputs, outputs), lambda w: target.put(w.t()), None, target.matrix
+            )
         return modules.SwappedLinear(old, linear, style), style
 
     def _norm(self, name: str, old: Any) -> tuple[nn.Module, str] | None:
@@ -161,11 +191,6 @@ class Conversion:
             return None if old.state_dict() else (_weightless(old, spec), "weightless")
         norm = make_norm(self.weights, name, len(old.weight), spec)
         return modules.SwappedNorm(old, norm), "1 + weight" if spec.offset else "weight"
-
-    def _stack(self, name: str, old: Any, parts: tuple[str, ...]) -> Linear:
-        first = getattr(old, parts[0])
-        sizes = {f"{name}.{part}": getattr(old, part).out_features for part in parts}
-        return Linear(self.weights, first.in_features, sizes, first.bias is not None)
 
     def _styles(self, name: str, parts: tuple[str, ...]) -> str:
         return ", ".join(f"{part} {style_of(self._plan, f'{name}.{part}')}" for part in parts)

@@ -151,6 +151,7 @@ def _parse(kind: Any, hub_config: HubConfig) -> HfConfig:
             values.setdefault(field, values[old])
     for chosen_by_us in ("attn_implementation", "_attn_implementation", "experts_implementation"):
         values.pop(chosen_by_us, None)  # These may name kernels to download.
+    values.pop("quantization_config", None)  # Its tensors reach the model decoded.
     return kind.from_dict(_with_floats(values))
 
 

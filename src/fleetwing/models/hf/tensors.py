@@ -3,7 +3,8 @@
 import copy
 import re
 from collections import defaultdict
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,8 +17,10 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from fleetwing.layers.weights import Weights
 from fleetwing.models.checkpoint import DERIVED, Stored, Tensors, mismatch, settle_tie
 from fleetwing.models.hf.skeleton import HfModel, saved_buffers
+from fleetwing.models.source import Source
 
 # Constants that old releases saved.
 CONSTANTS = r"(^|\.)(position_ids|masked_bias|causal_mask|(attn|attention)\.bias)$"
@@ -47,6 +50,18 @@ def arrange(model: HfModel, saved: Tensors) -> Tensors:
     return tensors
 
 
+def ties_of(model: HfModel) -> dict[str, str]:
+    first: dict[nn.Parameter, str] = {}
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: kept for name, p in named if (kept := first.setdefault(p, name)) != name}
+
+
+def source_of(weights: Weights, ties: dict[str, str], build: Callable[[], HfModel]) -> Source:
+    """Names are found on a weightless model of its own, since ours has had its layers swapped."""
+    skeleton = cache(build)
+    return Source(weights, lambda saved: _convert(skeleton(), saved), ties)
+
+
 def _convert(model: HfModel, saved: Tensors) -> Tensors:
     mapping = get_model_conversion_mapping(model)
     renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
@@ -71,7 +86,12 @@ def _convert(model: HfModel, saved: Tensors) -> Tensors:
         except Exception as error:
             raise mismatch(f"the parts of {name} do not fit together ({error})") from None
         for new, empty in shapes.items():
-            tensors[new] = Stored(tuple(empty.shape), sources[0][2].dtype, partial(_pick, run, new))
+            tensors[new] = Stored(
+                tuple(empty.shape),
+                sources[0][2].dtype,
+                partial(_pick, run, new),
+                decoded=sources[0][2].decoded,
+            )
     return tensors
 
 

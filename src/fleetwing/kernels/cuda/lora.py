@@ -1,0 +1,234 @@
+"""Adapters in two kernels: down to each token's rank, and back up into the linear's output.
+
+Tokens are not sorted by adapter. A tile of them meets each adapter that it holds, with the other
+tokens masked: a prompt's tile holds one, and a decode step is bound by reading them all anyway.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fleetwing.kernels.cuda.activation import activate
+from fleetwing.kernels.cuda.card import (
+    Card,
+    ceil_div,
+    is_last_to_arrive,
+    power_of_two,
+    wait_for_inputs,
+)
+
+FEW_TOKENS = 512  # Up to here a tile may well hold every adapter.
+DEPTH = 128  # The most ranks in one product.
+OUTPUT_BLOCK = 64
+
+
+@triton.jit
+def _masked_product(
+    x: tl.tensor,
+    mine: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    SPAN: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """[tokens] pointers times [rows] pointers, over SPAN inputs. Only `mine` tokens are read."""
+    total = tl.zeros((x.shape[0], rows.shape[0]), tl.float32)
+    for done in range(0, SPAN, BLOCK):
+        i = first + done + tl.arange(0, BLOCK)[None, :]
+        if INPUTS % BLOCK == 0:
+            values, block = tl.load(x[:, None] + i, mine[:, None], 0.0), tl.load(rows[:, None] + i)
+        else:
+            values = tl.load(x[:, None] + i, mine[:, None] & (i < INPUTS), 0.0)
+            block = tl.load(rows[:, None] + i, i < INPUTS, 0.0)
+        total = tl.dot(values, block.T, total, input_precision="ieee")
+    return total
+
+
+@triton.jit(do_not_specialize=["count"])
+def _project(
+    x: tl.tensor,
+    slots: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    partials: tl.tensor | None,
+    counters: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """out[token] = weights[slots[token] - 1] @ x[token]. Tokens of slot 0 are left alone."""
+    SPAN: tl.constexpr = INPUTS // SPLITS
+    block, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
+    tile, entry = tl.program_id(1), tl.program_id(2)
+    tokens = tile * TOKENS + tl.arange(0, TOKENS)
+    wait_for_inputs(PDL)
+    mine = tl.load(slots + tokens, tokens < count, 0) == entry + 1
+    if tl.max(mine.to(tl.int32)) > 0:
+        outputs = block * ROWS + tl.arange(0, ROWS)
+        rows = weights + (entry * OUTPUTS + tl.minimum(outputs, OUTPUTS - 1)).to(tl.int64) * INPUTS
+        tokens = tokens.to(tl.int64)
+        y = _masked_product(x + tokens * INPUTS, mine, rows, split * SPAN, SPAN, INPUTS, BLOCK)
+        places = tokens[:, None] * OUTPUTS + outputs[None, :]
+        mask = mine[:, None] & (outputs < OUTPUTS)[None, :]
+        if SPLITS == 1:
+            tl.store(out + places, y, mask)
+        else:
+            parts = partials + tokens[:, None] * (SPLITS * OUTPUTS) + outputs[None, :]
+            tl.store(parts + split * OUTPUTS, y, mask)
+            counter = (entry * tl.num_programs(1) + tile) * tl.cdiv(OUTPUTS, ROWS) + block
+            if is_last_to_arrive(counters + counter, SPLITS):
+                total = tl.load(parts, mask, 0.0, cache_modifier=".cg")
+                for other in tl.static_range(1, SPLITS):
+                    total += tl.load(parts + other * OUTPUTS, mask, 0.0, cache_modifier=".cg")
+                tl.store(out + places, total, mask)
+
+
+@triton.jit
+def _add_delta(
+    total: tl.tensor,
+    low: tl.tensor,
+    slots: tl.tensor,
+    b: tl.tensor,
+    real: tl.tensor,
+    first: tl.tensor,
+    ADAPTERS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    RANK: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """With all adapters' ranks laid end to end, add DEPTH of them from `first` on.
+
+    `low` points to each token's ranks, and `b` to each output's in the first adapter.
+    """
+    i = tl.arange(0, DEPTH)
+    if DEPTH > RANK:
+        entries, ranks = first // RANK + i // RANK, i % RANK
+    else:
+        entries, ranks = first // RANK + tl.zeros((DEPTH,), tl.int32), first % RANK + i
+    values = tl.load(low[:, None] + ranks[None, :], slots[:, None] == entries[None, :] + 1, 0.0)
+    places = tl.minimum(entries, ADAPTERS - 1).to(tl.int64) * (OUTPUTS * RANK) + ranks
+    block = tl.load(b[:, None] + places[None, :], real[:, None], 0.0)
+    return tl.dot(values, block.T, total, input_precision="ieee")
+
+
+@triton.jit(do_not_specialize=["count"])
+def _expand(
+    y: tl.tensor,
+    low: tl.tensor,
+    slots: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    ADAPTERS: tl.constexpr,
+    RANK: tl.constexpr,
+    PARTS: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    GATE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The parts have FIRST, SECOND and the remaining outputs. No block spans two of them."""
+    BEFORE_SECOND: tl.constexpr = (FIRST + ROWS - 1) // ROWS
+    BEFORE_THIRD: tl.constexpr = BEFORE_SECOND + (SECOND + ROWS - 1) // ROWS
+    block = tl.program_id(0)
+    second, third = block >= BEFORE_SECOND, block >= BEFORE_THIRD
+    part = second.to(tl.int32) + third.to(tl.int32)
+    start = block * ROWS
+    start -= second.to(tl.int32) * (BEFORE_SECOND * ROWS - FIRST)
+    start -= third.to(tl.int32) * ((BEFORE_THIRD - BEFORE_SECOND) * ROWS - SECOND)
+    outputs = start + tl.arange(0, ROWS)
+    real = outputs < tl.where(third, OUTPUTS, tl.where(second, FIRST + SECOND, FIRST))
+    # The last tokens first: the product that wrote them has just left those in the cache.
+    tokens = (tl.num_programs(1) - 1 - tl.program_id(1)) * TOKENS + tl.arange(0, TOKENS)
+    mask = (tokens < count)[:, None] & real[None, :]
+    y += tokens.to(tl.int64)[:, None] * OUTPUTS + outputs[None, :]
+
+    # Only `low` comes from the kernel just before this one.
+    own = tl.load(slots + tokens, tokens < count, 0)
+    total = tl.load(y, mask, 0.0).to(tl.float32)
+    if GATE is not None:
+        up = tl.load(y + FIRST, mask, 0.0).to(tl.float32)
+    lowest, highest = tl.min(tl.where(own > 0, own, ADAPTERS + 1)), tl.max(own)
+    low += tokens * (PARTS * RANK) + part * RANK
+    b += outputs * RANK
+    wait_for_inputs(PDL)
+    for step in range((lowest - 1) * RANK // DEPTH, tl.cdiv(highest * RANK, DEPTH)):
+        first = step * DEPTH
+        if tl.max(((own * RANK > first) & ((own - 1) * RANK < first + DEPTH)).to(tl.int32)) > 0:
+            total = _add_delta(total, low, own, b, real, first, ADAPTERS, OUTPUTS, RANK, DEPTH)
+            if GATE is not None:
+                partner = b + FIRST * RANK
+                up = _add_delta(
+                    up, low + RANK, own, partner, real, first, ADAPTERS, OUTPUTS, RANK, DEPTH
+                )
+    if GATE is None:
+        tl.store(y, total, mask & (highest > 0))
+    else:
+        places = tokens.to(tl.int64)[:, None] * FIRST + outputs[None, :]
+        tl.store(out + places, activate(total, GATE) * up, mask)
+
+
+def _token_tile(count: int) -> int:
+    return min(max(power_of_two(count), 16), 64)
+
+
+def _launch_project(card: Card, out: Tensor, x: Tensor, slots: Tensor, weights: Tensor) -> None:
+    count, (entries, outputs, inputs) = len(x), weights.shape
+    tokens, rows = _token_tile(count), min(power_of_two(outputs), 64)
+    block = min(256 // x.itemsize, max(power_of_two(inputs), 16))
+    blocks, tiles = ceil_div(outputs, rows), ceil_div(count, tokens)
+    # Share out the inputs until the programs that have work fill the card.
+    most = power_of_two(count)
+    busy = blocks * ceil_div(most, tokens) * (min(entries, most) if most <= FEW_TOKENS else 1)
+    splits = 1
+    while (
+        splits < 8 and busy * splits < card.multiprocessors and inputs % (2 * splits * block) == 0
+    ):
+        splits *= 2
+    partials = x.new_empty(count, splits, outputs, dtype=torch.float32) if splits > 1 else None
+    counters = card.counters(entries * tiles * blocks if splits > 1 else 1)
+    stages = min(4, (card.shared_bytes - 4096) // ((tokens + rows) * block * x.itemsize))
+    args = (x, slots, weights, out, count, partials, counters, inputs, outputs)
+    grid = (blocks * splits, tiles, entries)
+    card.launch(_project, grid, *args, tokens, rows, block, splits, num_stages=stages)
+
+
+def add_lora(
+    card: Card,
+    y: Tensor,
+    x: Tensor,
+    slots: Tensor,
+    a: Tensor,
+    b: Tensor,
+    sizes: tuple[int, ...],
+    gate: str | None = None,
+) -> Tensor:
+    assert len(sizes) <= 3 and y.is_contiguous()
+    count, (adapters, outputs, rank) = len(x), b.shape
+    low = x.new_empty(count, a.shape[1])
+    _launch_project(card, low, x.contiguous(), slots, a)
+
+    out = y if gate is None else y.new_empty(count, sizes[0])
+    few = 1 < count <= FEW_TOKENS
+    depth = min(rank * (power_of_two(adapters) if few else 1), 2 * DEPTH // x.itemsize)
+    tokens, rows = _token_tile(count), OUTPUT_BLOCK if few or gate else 2 * OUTPUT_BLOCK
+    blocks = sum(ceil_div(size, rows) for size in (sizes if gate is None else sizes[:1]))
+    shape = (adapters, rank, len(sizes), *(*sizes, 0)[:2], outputs, gate, tokens, rows, depth)
+    grid = (blocks, ceil_div(count, tokens))
+    card.launch(_expand, grid, y, low, slots, b, out, count, *shape, num_stages=1)
+    return out
+
+
+def own_logits(card: Card, out: Tensor, x: Tensor, slots: Tensor, heads: Tensor) -> None:
+    _launch_project(card, out, x.contiguous(), slots, heads)

@@ -1,0 +1,1 @@
+"""LoRA adapters: reading PEFT's folders, and serving them beside the base model."""

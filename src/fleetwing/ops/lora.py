@@ -1,0 +1,45 @@
+"""Low-rank adapters. Each token names a slot: 0 is the base model, and n is entry n - 1."""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fleetwing.ops.activation import gated
+from fleetwing.ops.op import op
+
+
+@op
+def add_lora(
+    y: Tensor,
+    x: Tensor,
+    slots: Tensor,
+    a: Tensor,
+    b: Tensor,
+    sizes: tuple[int, ...],
+    gate: str | None = None,
+) -> Tensor:
+    """gate(y + x @ a.T @ b.T), with each token's own `a` and `b`. The result may overwrite `y`.
+
+    `y` stacks linears with `sizes` outputs. `a` is [adapters, len(sizes) * rank, inputs] and `b` is
+    [adapters, outputs, rank]. The rank is a power of two, and at least 16.
+    """
+    ends = list(itertools.accumulate(sizes))
+    for slot in slots.unique().tolist():
+        if slot:
+            (tokens,) = torch.where(slots == slot)
+            low = F.linear(x[tokens], a[slot - 1]).chunk(len(sizes), dim=1)
+            for part, size, end in zip(low, sizes, ends, strict=True):
+                delta = F.linear(part, b[slot - 1, end - size : end])
+                y[:, end - size : end].index_add_(0, tokens, delta.to(y.dtype))
+    return y if gate is None else gated(y, gate)
+
+
+@op
+def own_logits(out: Tensor, x: Tensor, slots: Tensor, heads: Tensor) -> None:
+    """Write x @ head.T over the rows of `out` that have a head: [heads, vocabulary, hidden]."""
+    for slot in slots.unique().tolist():
+        if slot:
+            (tokens,) = torch.where(slots == slot)
+            out[tokens] = F.linear(x[tokens], heads[slot - 1]).to(out.dtype)
