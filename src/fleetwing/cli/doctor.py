@@ -16,8 +16,15 @@ _GIB = 2**30
 _WEIGHT_SHARE = 0.75  # Of free memory. The rest goes to the KV cache and to working space.
 
 
-def doctor() -> None:
+def doctor(
+    check_ops: bool = typer.Option(
+        False, "--check-ops", help="Compare a device's ops with their references instead."
+    ),
+    device: str | None = typer.Option(None, help="The one device to look at."),
+) -> None:
     """Show versions, devices, what would fit, and what is missing."""
+    if check_ops:
+        raise typer.Exit(0 if _check_ops(device or "auto") else 1)
     print("Versions")
     _row("Python", f"{platform.python_version()} on {platform.platform(terse=True)}")
     faults, notes = [], []
@@ -29,12 +36,16 @@ def doctor() -> None:
             if name != "fleetwing" and (name != "triton" or sys.platform == "linux"):
                 faults.append(f"{name} is missing. Run: pip install {name}")
     print("Devices")
-    usable = {name: _show_device(name) for name in ("cuda", "cpu")}
-    if not usable["cpu"]:
+    plugins = sorted(metadata.entry_points(group="fleetwing.platforms").names)
+    names = [device] if device else ["cuda", "cpu", *plugins]
+    usable = {name: _show_device(name) for name in names}
+    if device and not usable[device]:
+        faults.append(f"The device {device} cannot be used.")
+    elif not usable.get("cpu", True):
         faults.append("The engine cannot run here. Install Fleetwing again, in a new environment.")
-    if not usable["cuda"] and shutil.which("nvidia-smi"):
+    if not usable.get("cuda", True) and shutil.which("nvidia-smi"):
         notes.append(_why_no_gpu())
-    if usable["cuda"] and not (
+    if usable.get("cuda") and not (
         os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     ):
         faults.append("Triton needs a C compiler. Install gcc and Python's headers.")
@@ -44,6 +55,26 @@ def doctor() -> None:
     for line in faults + notes:
         print(f"  {line}")
     raise typer.Exit(1 if faults else 0)
+
+
+def _check_ops(name: str) -> bool:
+    from fleetwing.platforms import load_platform
+    from fleetwing.runner.op_check import check_ops
+
+    device, wrong = load_platform(name), set()
+    print(f"Ops of {device.describe()}. An error is relative to the result's largest value.")
+    print(f"{'op':18}{'dtype':10}{'tokens':>6}{'error':>10}{'us':>10}{'reference us':>14}")
+    for verdict in check_ops(device):
+        dtype = str(verdict.dtype).removeprefix("torch.")
+        times = f"{verdict.seconds * 1e6:10.1f}{verdict.reference_seconds * 1e6:14.1f}"
+        figures = f"  {verdict.failure}" if verdict.failure else f"{verdict.error:10.1e}{times}"
+        print(
+            f"{verdict.op:18}{dtype:10}{verdict.tokens:6}{figures}", "ok" if verdict.ok else "WRONG"
+        )
+        if not verdict.ok:
+            wrong.add(verdict.op)
+    print(f"Wrong: {', '.join(sorted(wrong))}." if wrong else "Every op matches its reference.")
+    return not wrong
 
 
 def _row(name: str, text: str) -> None:

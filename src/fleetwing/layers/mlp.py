@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from fleetwing.layers.linear import Linear
+from fleetwing.layers.sharded_linear import output_linear
 from fleetwing.layers.spec import MlpSpec
 from fleetwing.layers.weights import Weights
 from fleetwing.ops.norm import Norm
@@ -14,8 +15,9 @@ class Mlp(nn.Module):
         super().__init__()
         projections = ("gate_proj", "up_proj") if spec.gated else ("up_proj",)
         parts = {f"{name}.{projection}": spec.width for projection in projections}
-        self.gate_up = Linear(weights, hidden, parts, spec.bias)
-        self.down = Linear(weights, spec.width, {f"{name}.down_proj": hidden}, spec.bias)
+        shards = dict.fromkeys(parts, weights.mesh.shard(0, spec.width, "units in an MLP"))
+        self.gate_up = Linear(weights, hidden, parts, spec.bias, shards=shards)
+        self.down = output_linear(weights, f"{name}.down_proj", spec.width, hidden, spec.bias)
         self.activation, self.gated = spec.activation, spec.gated
 
     def forward(self, x: Tensor, norm: Norm | None, residual: Tensor | None) -> Tensor:

@@ -20,11 +20,11 @@ from fleetwing.ops.table import take_rows
 
 class Block(nn.Module):
     def __init__(
-        self, weights: Weights, spec: DecoderSpec, index: int, rope: Tensor | None
+        self, weights: Weights, spec: DecoderSpec, index: int, cache: int, rope: Tensor | None
     ) -> None:
         super().__init__()
         name, hidden, layer = f"model.layers.{index}", spec.hidden_size, spec.layers[index]
-        self.index = index
+        self.index, self.cache = index, cache  # Among the model's layers, and among the stage's.
         before_mlp = "pre_feedforward" if spec.norm.sandwich else "post_attention"
         self.attention_norm, self.mlp_norm = (
             make_input_norm(weights, f"{name}.{place}_layernorm", hidden, spec.norm)
@@ -43,7 +43,7 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor, batch: Batch, keep: Tensor | None) -> Tensor:
-        attended = self.attention(*normed(x, self.attention_norm), batch, self.index)
+        attended = self.attention(*normed(x, self.attention_norm), batch, self.cache)
         if keep is not None:
             x, attended = take_rows(x, keep), take_rows(attended, keep)
         if not self.output_norms:
@@ -52,6 +52,13 @@ class Block(nn.Module):
         after_attention, after_mlp = self.output_norms
         x = add(x, rms_norm(self.attention.out(attended), after_attention))
         return add(x, rms_norm(self.mlp(*normed(x, self.mlp_norm), residual=None), after_mlp))
+
+
+class Placeholder(nn.Module):
+    """Stands for a layer of another stage."""
+
+    def forward(self, x: Tensor, batch: Batch, keep: Tensor | None) -> Tensor:
+        return x
 
 
 class Decoder(Model):
@@ -67,25 +74,32 @@ class Decoder(Model):
         self.vocabulary = Vocabulary(
             weights, spec.vocab_size, spec.hidden_size, "model.embed_tokens", head
         )
+        mesh = weights.mesh
         self.positions = (
             weights.tensor("model.embed_positions.weight", spec.max_length, spec.hidden_size)
-            if spec.learned_positions
+            if spec.learned_positions and mesh.first
             else None
         )
-        ropes = [layer.attention.rope for layer in spec.layers]
-        tables = {r: rope_table(r, max_length, weights.device) if r else None for r in set(ropes)}
-        blocks = [Block(weights, spec, i, tables[rope]) for i, rope in enumerate(ropes)]
-        self.blocks = nn.ModuleList(blocks)
+        own = mesh.layers(len(spec.layers))
+        ropes = {i: spec.layers[i].attention.rope for i in own}
+        tables = {r: rope_table(r, max_length, weights.device) for r in set(ropes.values()) if r}
+        blocks = {i: Block(weights, spec, i, i - own[0], r and tables[r]) for i, r in ropes.items()}
+        self.blocks = nn.ModuleList(blocks.get(i) or Placeholder() for i in range(len(spec.layers)))
         self.norm = make_input_norm(weights, "model.norm", spec.hidden_size, spec.norm)
-        self.cache_specs = [block.attention.cache_spec for block in blocks]
-        self.weight_bytes = weights.nbytes
+        self.cache_specs = [block.attention.cache_spec for block in blocks.values()]
+        self.weight_bytes, self.offload = weights.device_bytes, weights.offload
+        self.capturable = mesh.capturable
 
-    def forward(self, batch: Batch) -> Tensor:
+    def embed(self, batch: Batch) -> Tensor:
         x = self.vocabulary(batch.ids)
         if self.embedding_scale != 1:
             x = scaled(x, self.embedding_scale)
         if self.positions is not None:
             x = add(x, take_rows(self.positions, batch.positions))
+        return x
+
+    def forward(self, batch: Batch) -> Tensor:
+        x = self.embed(batch)
         *blocks, last = self.blocks
         for block in blocks:
             x = block(x, batch, None)
@@ -97,3 +111,29 @@ class Decoder(Model):
         self.vocabulary.head(hidden, norm=norm, out=out)
         if self.logit_softcap:
             cap_logits(out, 1.0, self.logit_softcap)
+
+
+class DecoderStage(Decoder):
+    """One stage of a pipeline."""
+
+    def __init__(self, weights: Weights, spec: DecoderSpec, max_length: int) -> None:
+        super().__init__(weights, spec, max_length)
+        self.mesh = weights.mesh
+        for index, block in enumerate(self.blocks):
+            if isinstance(block, Placeholder):
+                weights.leave(f"model.layers.{index}")
+        if spec.learned_positions and not self.mesh.first:
+            weights.leave("model.embed_positions")
+
+    def embed(self, batch: Batch) -> Tensor:
+        if self.mesh.first:
+            return super().embed(batch)
+        like = batch.ids.new_empty(len(batch.ids), self.hidden_size, dtype=self.dtype)
+        return self.mesh.peers.receive(like)
+
+    def forward(self, batch: Batch) -> Tensor:
+        x = super().forward(batch)
+        if self.mesh.last:
+            return x
+        self.mesh.peers.send(x)
+        return x if batch.keep is None else take_rows(x, batch.keep)

@@ -62,6 +62,6 @@ def check_fit(needed: int, free_bytes: int, device: torch.device) -> None:
         raise ConfigError(
             f"The weights need {needed / 2**30:,.1f} GiB, but {device} has "
             f"{free_bytes / 2**30:,.1f} GiB to spare.",
-            fix="Choose a smaller model or --dtype, set --quantization, or "
-            "raise --gpu-memory-utilization.",
+            fix="Choose a smaller model or --dtype, set --quantization, --tensor-parallel-size "
+            "or --cpu-offload-gb, or raise --gpu-memory-utilization.",
         )

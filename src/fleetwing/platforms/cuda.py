@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from fleetwing.core.errors import ConfigError
+from fleetwing.ops.copier import Copier
 from fleetwing.platforms.platform import Platform, Tuning
 
 
 class CudaPlatform(Platform):
     name = "cuda"
+    collective_backend = "nccl"
     tuning = Tuning(
         max_num_seqs=256,
         step_tokens=8192,
@@ -52,7 +54,18 @@ class CudaPlatform(Platform):
     def memory(self) -> tuple[int, int]:
         return torch.cuda.mem_get_info(self.device)
 
+    def copier(self) -> Copier:
+        return SideStream(self.device)
+
+    def trim(self) -> None:
+        torch.cuda.synchronize()
+        gc.collect()
+        torch.cuda.empty_cache()
+        self._graph_memory = torch.cuda.graph_pool_handle()
+
     def upload(self, array: np.ndarray, out: Tensor | None = None) -> Tensor:
+        # Each thread has a current device of its own, and every step begins with an upload.
+        torch.cuda.set_device(self.device.index)
         pinned = torch.from_numpy(array).pin_memory()
         if out is None:
             return pinned.to(self.device, non_blocking=True)
@@ -89,6 +102,32 @@ class CudaPlatform(Platform):
             finally:
                 graph.capture_end()
         return graph.replay
+
+
+class SideStream(Copier):
+    """Ordered by events alone, so that a graph can capture the copies too."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._fence = torch.zeros(1, device=device)
+
+    def empty_like(self, pattern: Tensor) -> Tensor:
+        return torch.empty(pattern.shape, dtype=pattern.dtype, device="cpu", pin_memory=True)
+
+    def start(self, copies: list[tuple[Tensor, Tensor]]) -> Callable[[], None]:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for destination, source in copies:
+                destination.copy_(source, non_blocking=True)
+        done = self._stream.record_event()
+
+        def wait() -> None:
+            torch.cuda.current_stream().wait_event(done)
+            # Our kernels may start early, and read weights at once. An ordinary one does not, so
+            # it takes the wait, and whatever follows it finds the copy complete.
+            self._fence.neg_()
+
+        return wait
 
 
 def _find(device: str) -> torch.device:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fleetwing.ops.copier import Copier
 from fleetwing.ops.op import Twins
 
 
@@ -26,10 +27,13 @@ class Tuning:
 
 
 class Platform(ABC):
+    """Built from the text of --device: its name, which `:N` may follow."""
+
     name: str
     device: torch.device
     tuning: Tuning
     ops: Twins  # By name. An op that is left out runs its reference.
+    collective_backend = "gloo"  # As torch.distributed names it.
 
     @abstractmethod
     def describe(self) -> str:
@@ -42,6 +46,17 @@ class Platform(ABC):
     def pack(self, weight: Any) -> Any:
         """Lay out a loaded linear's weight, or a stack of experts, for this platform's ops."""
         return weight
+
+    def pack_embedding(self, table: Any) -> Any:
+        """The same, for a table that only `embed` reads. A tied one goes through `pack`."""
+        return table
+
+    def copier(self) -> Copier:
+        """What brings offloaded weights to the device."""
+        return Copier()
+
+    def trim(self) -> None:  # noqa: B027
+        """Give memory that nothing uses back to the device."""
 
     def upload(self, array: np.ndarray, out: Tensor | None = None) -> Tensor:
         """Copy to the device, after the work queued so far. The caller leaves `array` alone."""

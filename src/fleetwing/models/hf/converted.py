@@ -16,6 +16,7 @@ from fleetwing.models.hf.rehearsal import Rehearsal
 from fleetwing.models.hf.watch import watching
 from fleetwing.models.model import Model
 from fleetwing.ops.attention import Layout
+from fleetwing.ops.op import REFERENCES, using
 from fleetwing.ops.pointwise import cap_logits
 from fleetwing.ops.table import take_rows
 
@@ -31,10 +32,13 @@ class Converted(Model):
         weights = conversion.weights
         self.model, self.link = conversion.model, conversion.link
         self.vocabulary = conversion.vocabulary
-        self.dtype, self.device, self.weight_bytes = weights.dtype, weights.device, weights.nbytes
+        self.dtype, self.device = weights.dtype, weights.device
+        self.weight_bytes, self.offload = weights.device_bytes, weights.offload
+        self._references = self.offload.around(REFERENCES) if self.offload else REFERENCES
         self.vocab_size, self.hidden_size = self.model.get_input_embeddings().weight.shape
         self.max_length = max_length
-        self._survey()
+        with using(self._references):
+            self._survey()
         encoder = ImageEncoder.of(self.model, self.dtype, self.device)
         self.accepts_images = encoder is not None
         self.pictures = encoder and Pictures(encoder, self.link, len(self.cache_specs))
@@ -72,7 +76,7 @@ class Converted(Model):
         if self._sinks:
             return {"attention with sinks"}
         batch = Rehearsal(self, 1, 4).batch([(0, 0, [3, 4, 5])], captured=True)
-        with watching() as watch:
+        with watching(self._references) as watch:
             self(batch)
         return watch.syncs
 

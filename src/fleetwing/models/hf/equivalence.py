@@ -5,6 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from fleetwing.core.errors import FleetwingError
+from fleetwing.layers.mesh import ALONE, Mesh
 from fleetwing.layers.weights import Weights
 from fleetwing.models.hf.convert import Conversion
 from fleetwing.models.hf.converted import Converted
@@ -20,6 +22,7 @@ from fleetwing.models.hf.skeleton import (
     text_configs,
     text_modules,
 )
+from fleetwing.models.hf.stages import no_stages
 from fleetwing.models.hf.study import Recipe, study
 
 CPU = torch.device("cpu")
@@ -34,21 +37,21 @@ STEPS = (
 )
 
 
-def find_recipe(kind: type, config: HfConfig) -> Recipe:
+def find_recipe(kind: type, config: HfConfig, mesh: Mesh = ALONE) -> Recipe:
     """The replacements under which the model is proven unchanged. Raises if there are none."""
     small = shrink(config)
     try:
-        return _check(kind, small, seed=0)
+        return _check(kind, small, mesh, seed=0)
     except _Differs:
         # Rounding may tip a near tie between two experts. A real fault shows on any weights.
-        return _check(kind, small, seed=1)
+        return _check(kind, small, mesh, seed=1)
 
 
 class _Differs(Unconvertible):
     pass
 
 
-def _check(kind: type, small: HfConfig, seed: int) -> Recipe:
+def _check(kind: type, small: HfConfig, mesh: Mesh, seed: int) -> Recipe:
     generator = torch.Generator().manual_seed(seed)
     untouched = _randomized(build(kind, small, torch.float32), generator)
     size = len(untouched.get_input_embeddings().weight)
@@ -58,13 +61,23 @@ def _check(kind: type, small: HfConfig, seed: int) -> Recipe:
     wanted = [untouched(input_ids=p[None], use_cache=False).logits[0] for p in prompts]
 
     recipe = study(untouched, prompts[0])
-    if recipe.attention or recipe.mlps:
+
+    def compare(recipe: Recipe, mesh: Mesh = ALONE) -> None:
+        _compare(_converted(kind, small, recipe, untouched, mesh), prompts, wanted)
+
+    try:
+        compare(recipe)
+    except (AttributeError, TypeError, KeyError):  # A block's neighbours may reach into it.
+        if not (recipe.attention or recipe.mlps):
+            raise
+        compare(recipe := replace(recipe, attention={}, mlps={}))
+    if mesh.stages > 1:  # The stages take this part of the check together.
         try:
-            _compare(_converted(kind, small, recipe, untouched), prompts, wanted)
-            return recipe
-        except (AttributeError, TypeError, KeyError):  # Its neighbours reach into those blocks.
-            recipe = replace(recipe, attention={}, mlps={})
-    _compare(_converted(kind, small, recipe, untouched), prompts, wanted)
+            compare(recipe, mesh.pipeline_only())
+        except FleetwingError:
+            raise
+        except Exception as error:
+            raise no_stages("its layers share more than their hidden states") from error
     return recipe
 
 
@@ -100,8 +113,10 @@ def _allocate_text(model: HfModel, weights: Weights) -> None:
                 setattr(module, name, nn.Parameter(torch.zeros(()).expand(tensor.shape), False))
 
 
-def _converted(kind: type, small: HfConfig, recipe: Recipe, source: HfModel) -> Converted:
-    model, weights = build(kind, small, torch.float32), Weights(torch.float32, CPU)
+def _converted(
+    kind: type, small: HfConfig, recipe: Recipe, source: HfModel, mesh: Mesh
+) -> Converted:
+    model, weights = build(kind, small, torch.float32), Weights(torch.float32, CPU, mesh=mesh)
     conversion = Conversion(model, recipe, weights)
     _allocate_text(model, weights)
     state = source.state_dict()
@@ -119,8 +134,10 @@ def _compare(model: Converted, prompts: list[Tensor], wanted: list[Tensor]) -> N
     for step in STEPS:
         entries = [(row, start, prompts[row][start:end].tolist()) for row, start, end in step]
         expected = torch.cat([wanted[row][start:end] for row, start, end in step])
-        got = torch.empty_like(expected)
-        model.logits(model(rehearsal.batch(entries)), got)
+        got, hidden = torch.empty_like(expected), model(rehearsal.batch(entries))
+        if not model.link.mesh.last:
+            continue
+        model.logits(hidden, got)
         error = float((got - expected).abs().max() / expected.std())
         if not error < TOLERANCE:
             raise _Differs(f"batching changes its logits by {error:.2g} standard deviations")

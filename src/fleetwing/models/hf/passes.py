@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fleetwing.layers.batch import Batch
+from fleetwing.layers.mesh import ALONE, Mesh
 from fleetwing.ops.attention import attend
 from fleetwing.ops.masked_attention import attend_masked
 from fleetwing.ops.quantized import Rows
@@ -152,3 +153,4 @@ class Link:
 
     configs: list[Any] = field(default_factory=list)
     current: Any = None  # The Pass.
+    mesh: Mesh = ALONE

@@ -8,7 +8,7 @@ its last hands on what it is given. So whatever the model does between two layer
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from fleetwing.core.errors import ConfigError
 from fleetwing.layers.mesh import Mesh
@@ -59,6 +59,5 @@ def no_stages(reason: str) -> ConfigError:
 
 
 def _receive(mesh: Mesh, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    like: Tensor = args[0] if args else kwargs[INPUT]
-    x = mesh.peers.receive(tuple(like.shape), like.dtype)
+    x = mesh.peers.receive(args[0] if args else kwargs[INPUT])
     return ((x, *args[1:]), kwargs) if args else (args, kwargs | {INPUT: x})

@@ -39,6 +39,7 @@ class Recipe:
     experts: dict[str, str] = field(default_factory=dict)  # The activation.
     mlps: dict[str, str] = field(default_factory=dict)
     attention: dict[str, tuple[bool, bool]] = field(default_factory=dict)  # Rotates, has a cap.
+    tuples: dict[str, int] = field(default_factory=dict)  # Those that answer with one: its length.
 
 
 @dataclass
@@ -56,6 +57,8 @@ def study(model: HfModel, ids: Tensor) -> Recipe:
     recipe = Recipe()
     for name, visits in _visit(model, modules, ids).items():
         module = modules[name]
+        if isinstance(visits[0].result, tuple):
+            recipe.tuples[name] = len(visits[0].result)
         one_input = all(len(v.args) == 1 and not v.kwargs for v in visits)
         if one_input and type(module).forward in (nn.Linear.forward, Conv1D.forward):
             recipe.linears.add(name)

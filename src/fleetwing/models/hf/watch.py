@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fleetwing.ops.op import REFERENCES, using
+from fleetwing.ops.op import REFERENCES, Twins, using
 
 INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 SHAPED_BY_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -62,9 +62,9 @@ class _Reads(TorchFunctionMode):
 
 
 @contextmanager
-def watching() -> Iterator[Watch]:
+def watching(twins: Twins = REFERENCES) -> Iterator[Watch]:
     watch = Watch()
-    ops = {name: watch.unwatched(op) for name, op in REFERENCES.items()}
+    ops = {name: watch.unwatched(op) for name, op in twins.items()}
     with using(ops), watch, _Reads(watch):
         yield watch
 

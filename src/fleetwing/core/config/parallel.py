@@ -1,0 +1,47 @@
+"""How a model that is too large for one device is spread out."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from fleetwing.core.config.engine import Count
+from fleetwing.core.config.option import option
+from fleetwing.core.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    tensor_parallel_size: Count = option(1, "Devices that each layer is split among.")
+    pipeline_parallel_size: Count = option(1, "Stages that the layers are divided into.")
+    distributed_executor_backend: Literal["mp", "ray"] = option(
+        "mp", "Where ranks run: mp for processes on this machine, or ray."
+    )
+    ray_address: str | None = option(
+        None, "The Ray cluster's HOST:PORT. Default: the cluster that this machine is part of."
+    )
+    collective_backend: str | None = option(
+        None, "torch.distributed's backend. Default: nccl on GPUs, gloo on CPUs."
+    )
+    worker_timeout: Annotated[float, Meta(ge=1)] = option(
+        30.0, "Seconds of silence after which a rank counts as lost."
+    )
+    cpu_offload_gb: Annotated[float, Meta(ge=0, le=2**20)] = option(
+        0.0, "GiB of each device's weights to keep in the host's memory."
+    )
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def has_workers(self) -> bool:
+        """Whether the model runs outside the engine's own process."""
+        return self.world_size > 1 or self.distributed_executor_backend == "ray"
+
+    def __post_init__(self) -> None:
+        if self.ray_address and self.distributed_executor_backend != "ray":
+            raise ConfigError(
+                "--ray-address is set, but Ray is not in use.",
+                fix="Add --distributed-executor-backend ray.",
+            )

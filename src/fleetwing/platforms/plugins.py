@@ -1,0 +1,47 @@
+"""Platforms that other packages supply, through the `fleetwing.platforms` entry point."""
+
+from importlib.metadata import entry_points
+
+from fleetwing.core.errors import ConfigError, FleetwingError
+from fleetwing.ops.catalog import references
+from fleetwing.platforms.platform import Platform
+
+GROUP = "fleetwing.platforms"
+REPAIR = "Repair or uninstall its package."
+
+
+def plugin_names() -> list[str]:
+    return sorted(entry_points(group=GROUP).names)
+
+
+def load_plugin(device: str, built_in: list[str]) -> Platform:
+    """Only the plugin that is named is imported, so a broken one harms no other device."""
+    name = device.partition(":")[0]
+    entries = list(entry_points(group=GROUP, name=name))
+    if not entries:
+        *others, last = built_in + plugin_names()
+        raise ConfigError(
+            f"There is no device {device!r}.", fix=f"Use {', '.join(others)} or {last}."
+        )
+    if len(values := sorted({entry.value for entry in entries})) > 1:
+        raise ConfigError(
+            f"Several plugins claim the device {name!r}: {', '.join(values)}.",
+            fix="Uninstall all but one.",
+        )
+    plugin = f"The plugin for {name}, {values[0]},"
+    try:
+        platform = entries[0].load()(device)
+    except FleetwingError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise ConfigError(f"{plugin} cannot be loaded: {cause}.", fix=REPAIR) from error
+    if not isinstance(platform, Platform):
+        raise ConfigError(f"{plugin} is not a fleetwing.platforms.Platform.", fix=REPAIR)
+    if missing := [a for a in ("name", "device", "tuning", "ops") if not hasattr(platform, a)]:
+        raise ConfigError(f"{plugin} does not set {' or '.join(missing)}.", fix=REPAIR)
+    if unknown := sorted(platform.ops.keys() - references().keys()):
+        raise ConfigError(
+            f"{plugin} replaces ops that do not exist: {', '.join(unknown)}.", fix=REPAIR
+        )
+    return platform

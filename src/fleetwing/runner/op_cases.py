@@ -1,0 +1,213 @@
+"""Inputs for each op. A case returns a call, and the call returns all that the op computed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fleetwing.core.cache import CacheSpec
+from fleetwing.core.request import Sampling
+from fleetwing.ops import activation, experts, logits, lora, pointwise, rope, sampling, table
+from fleetwing.ops.attention import CacheView, Layout, attend, plan_attention
+from fleetwing.ops.linear import linear
+from fleetwing.ops.masked_attention import attend_masked
+from fleetwing.ops.norm import Norm, rms_norm
+from fleetwing.ops.sink_attention import attend_with_sinks
+from fleetwing.runner.table import encode_settings
+
+HIDDEN, VOCAB, HEADS, KV_HEADS, HEAD_DIM, EXPERTS, CONTEXT = 512, 1000, 8, 2, 64, 4, 96
+Call = Callable[[], Any]
+
+
+@dataclass
+class Inputs:
+    """Two of these make the same values, if they are asked in the same order."""
+
+    tokens: int
+    dtype: torch.dtype
+    device: torch.device
+    pack: Callable[[Tensor], Any] = lambda weight: weight
+    pack_embedding: Callable[[Tensor], Any] = lambda weight: weight
+
+    def __post_init__(self) -> None:
+        self._random = np.random.default_rng(0)
+
+    def floats(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        values = torch.from_numpy(self._random.standard_normal(shape, np.float32))
+        return values.to(self.device, dtype or self.dtype)
+
+    def ints(self, values: Any) -> Tensor:
+        return torch.tensor(np.asarray(values), dtype=torch.int32, device=self.device)
+
+    def picks(self, among: int, count: int | None = None) -> Tensor:
+        return self.ints(self._random.permutation(among)[: count or self.tokens])
+
+    def rows(self, width: int = HIDDEN) -> Tensor:
+        return self.floats(self.tokens, width)
+
+    def logits(self) -> Tensor:
+        return self.floats(self.tokens, VOCAB, dtype=torch.float32)
+
+    def weight(self, *shape: int) -> Any:
+        return self.pack(self.floats(*shape) * shape[-1] ** -0.5)
+
+    def norm(self, size: int = HIDDEN) -> Norm:
+        return Norm(self.floats(size) / 4, 1e-6, 1.0)
+
+    def cache(self) -> Tensor:
+        return self.floats(CONTEXT, KV_HEADS, 2, HEAD_DIM)
+
+    def queries(self) -> Tensor:
+        return self.floats(self.tokens, HEADS, HEAD_DIM)
+
+
+def _changing(target: Tensor, call: Call) -> Call:
+    return lambda: (call(), target)
+
+
+def _linear(k: Inputs) -> Call:
+    x, bias, norm, residual = k.rows(), k.floats(2 * HIDDEN), k.norm(), k.rows()
+    up, down, head = (k.weight(rows, HIDDEN) for rows in (2 * HIDDEN, HIDDEN, VOCAB))
+    out = k.logits()
+    return lambda: (
+        linear(x, up, bias, norm=norm, gate="silu"),
+        linear(x, down, residual=residual),
+        linear(x, head, norm=norm, out=out),
+        out,
+    )
+
+
+def _embed(k: Inputs) -> Call:
+    ids, tied = k.picks(VOCAB), k.weight(VOCAB, HIDDEN)
+    own = k.pack_embedding(k.floats(VOCAB, HIDDEN))
+    return lambda: (table.embed(ids, tied), table.embed(ids, own))
+
+
+def _experts(k: Inputs) -> Call:
+    ids = torch.stack([k.picks(EXPERTS, 2) for _ in range(k.tokens)])
+    shares = k.floats(k.tokens, 2, dtype=torch.float32).softmax(1)
+    stacks = k.weight(EXPERTS, 512, HIDDEN), k.weight(EXPERTS, HIDDEN, 256)
+    fused: dict[str, Any] = {"norm": k.norm(), "residual": k.rows()}
+    return partial(experts.experts, k.rows(), ids, shares, *stacks, "silu", **fused)
+
+
+def _route(k: Inputs) -> Call:
+    scores = torch.stack([k.picks(16, 16) for _ in range(k.tokens)]).to(k.dtype) / 4  # No ties.
+    return partial(experts.route, scores, 2, True)
+
+
+def _step(k: Inputs) -> tuple[CacheView, Layout]:
+    """The last tokens of one request, whose slots are scattered."""
+    spec = CacheSpec(HEADS, KV_HEADS, HEAD_DIM, str(k.dtype).removeprefix("torch."))
+    entry = np.array([[0], [CONTEXT - k.tokens], [k.tokens], [0]], np.int32)
+    layout = Layout(entry[0], entry[1], entry[2], entry[3], [], k.tokens, 1, k.tokens == 1)
+    slots, plan = k.picks(CONTEXT, CONTEXT)[None], k.ints(plan_attention(layout, spec))
+    return CacheView(spec, slots, slots[0, -k.tokens :].clone(), plan, 1, layout.plain), layout
+
+
+def _attend(k: Inputs) -> Call:
+    return partial(attend, k.queries(), k.cache(), _step(k)[0], 0.125)
+
+
+def _attend_masked(k: Inputs) -> Call:
+    visible = k.rows(CONTEXT) > -0.5
+    return partial(attend_masked, k.queries(), k.cache(), visible, 0.125, 0.0, None)
+
+
+def _rope_and_store(k: Inputs) -> Call:
+    angles = k.floats(CONTEXT, HEAD_DIM // 2, dtype=torch.float32)
+    qkv, cache = k.rows((HEADS + 2 * KV_HEADS) * HEAD_DIM), k.cache()
+    places = k.picks(CONTEXT), k.picks(CONTEXT), torch.cat([angles.cos(), angles.sin()], 1)
+    norms = k.norm(HEAD_DIM), k.norm(HEAD_DIM)
+    return _changing(cache, partial(rope.rope_and_store, qkv, cache, *places, *norms))
+
+
+def _store_kv(k: Inputs) -> Call:
+    keys, values = (k.floats(k.tokens, KV_HEADS, HEAD_DIM) for _ in range(2))
+    cache = k.cache()
+    return _changing(cache, partial(rope.store_kv, keys, values, cache, k.picks(CONTEXT)))
+
+
+def _sample(k: Inputs) -> Call:
+    wanted = [Sampling(i % 2, top_k=i % 3 * 20, seed=i) for i in range(1, k.tokens + 1)]
+    settings = k.ints([encode_settings(one, VOCAB) for one in wanted])
+    tokens, out = k.ints(np.zeros((k.tokens, CONTEXT))), k.ints(np.zeros(k.tokens))
+    given = k.logits(), k.picks(k.tokens), k.picks(CONTEXT), settings, tokens, out
+    return _changing(out, _changing(tokens, partial(sampling.sample, *given)))
+
+
+def _grid(k: Inputs) -> Tensor:
+    return k.picks(CONTEXT**2, CONTEXT**2).view(CONTEXT, CONTEXT)
+
+
+def _scatter(k: Inputs) -> Call:
+    grid, updates = _grid(k), torch.cat([k.picks(CONTEXT) for _ in range(3)])
+    return _changing(grid, partial(table.scatter, grid, updates))
+
+
+def _edit(op: Callable[..., None], k: Inputs, *args: Any) -> Call:
+    scores = k.logits()
+    return _changing(scores, partial(op, scores, *args))
+
+
+def _penalize(k: Inputs) -> Call:
+    entries = k.ints([(i, i, 8, CONTEXT) for i in range(k.tokens)])
+    strengths = torch.tensor([(1.3, 0.2, 0.1)] * k.tokens, device=k.device)
+    return _edit(logits.penalize, k, _grid(k) % VOCAB, entries, strengths)
+
+
+def _apply_masks(k: Inputs) -> Call:
+    masks = k.floats(k.tokens, -(-VOCAB // 32), dtype=torch.float32).view(torch.int32)
+    return _edit(logits.apply_masks, k, k.picks(k.tokens), masks)
+
+
+def _add_lora(k: Inputs) -> Call:
+    a, b = k.floats(2, 32, HIDDEN) * HIDDEN**-0.5, k.floats(2, HIDDEN, 16) / 4
+    slots = k.ints(np.arange(1, k.tokens + 1) % 3)
+    return partial(lora.add_lora, k.rows(), k.rows(), slots, a, b, (HIDDEN // 2,) * 2, "silu")
+
+
+def _own_logits(k: Inputs) -> Call:
+    slots = k.ints(np.arange(1, k.tokens + 1) % 3)
+    return _edit(lora.own_logits, k, k.rows(), slots, k.floats(2, VOCAB, HIDDEN))
+
+
+CASES: dict[str, Callable[[Inputs], Call]] = {
+    "activate": lambda k: partial(pointwise.activate, k.rows(), "gelu_tanh"),
+    "add": lambda k: partial(pointwise.add, k.rows(), k.rows()),
+    "add_bias": lambda k: _edit(
+        logits.add_bias, k, k.picks(k.tokens), k.picks(VOCAB), k.logits()[:, 0].clone()
+    ),
+    "add_lora": _add_lora,
+    "apply_masks": _apply_masks,
+    "attend": _attend,
+    "attend_masked": _attend_masked,
+    "attend_with_sinks": lambda k: partial(
+        attend_with_sinks, k.queries(), k.cache(), *_step(k), 0.125, k.floats(HEADS)
+    ),
+    "cap_logits": lambda k: _edit(pointwise.cap_logits, k, 0.5, 2.0),
+    "embed": _embed,
+    "experts": _experts,
+    "gated": lambda k: partial(activation.gated, k.rows(), "silu"),
+    "layer_norm": lambda k: partial(
+        pointwise.layer_norm, k.rows(), k.floats(HIDDEN), k.floats(HIDDEN), 1e-5
+    ),
+    "linear": _linear,
+    "logprobs": lambda k: partial(logits.logprobs, k.logits(), k.picks(VOCAB), 5),
+    "lookup": lambda k: partial(table.lookup, _grid(k), k.picks(CONTEXT), k.picks(CONTEXT)),
+    "own_logits": _own_logits,
+    "penalize": _penalize,
+    "plan_attention": _attend,  # A plan is its platform's own, and shows only in the result.
+    "rms_norm": lambda k: partial(rms_norm, k.rows(), k.norm()),
+    "rope_and_store": _rope_and_store,
+    "route": _route,
+    "sample": _sample,
+    "scaled": lambda k: partial(pointwise.scaled, k.rows(), 1.5),
+    "scatter": _scatter,
+    "store_kv": _store_kv,
+    "take_rows": lambda k: partial(table.take_rows, k.floats(CONTEXT, HIDDEN), k.picks(CONTEXT)),
+}
