@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fleetwing.api.adapters import LoRARequest
     from fleetwing.api.async_llm import AsyncLLM
     from fleetwing.api.llm import LLM
     from fleetwing.api.outputs import CompletionOutput, Logprob, RequestOutput
@@ -24,6 +25,7 @@ __all__ = [
     "ConfigError",
     "EngineError",
     "FleetwingError",
+    "LoRARequest",
     "Logprob",
     "ModelError",
     "RequestError",
@@ -35,6 +37,7 @@ __all__ = [
 
 # Loaded on first use, so that the command line and the engine's process import only their part.
 _HOMES = {
+    "api.adapters": ["LoRARequest"],
     "api.async_llm": ["AsyncLLM"],
     "api.llm": ["LLM"],
     "api.outputs": ["CompletionOutput", "Logprob", "RequestOutput"],

@@ -96,7 +96,7 @@ def test_an_open_address_without_a_key_is_warned_of(caplog, monkeypatch):
 
 def test_a_short_soak(model):
     script = Path(__file__).parents[2] / "scripts" / "soak.py"
-    command = [sys.executable, script, "--requests", "500", "--", model.folder, *SMALL]
+    command = [sys.executable, script, "--requests", "2000", "--", model.folder, *SMALL]
     done = subprocess.run(command, capture_output=True, text=True, env=ENV)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert sum(json.loads(done.stdout)["requests"].values()) == 500
+    assert sum(json.loads(done.stdout)["requests"].values()) == 2000

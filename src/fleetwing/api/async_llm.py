@@ -4,9 +4,9 @@ import asyncio
 import os
 import uuid
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, Self
 
+from fleetwing.api.adapters import Adapters, LoRARequest
 from fleetwing.api.assets import TextAssets
 from fleetwing.api.client import EngineClient
 from fleetwing.api.intake import Intake
@@ -45,6 +45,7 @@ class AsyncLLM:
         show_logs()
         self._client, self._intake = connect(self.config, EngineProcess(self.config))
         self.info = self._client.info
+        self._adapters = Adapters(self.config, self._intake)
         self._jobs: dict[str, Job | None] = {}  # None while it is being prepared.
 
     @property
@@ -56,10 +57,12 @@ class AsyncLLM:
         prompt: Any,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> Stream:
         """Yield the result so far whenever it grows. Closing or cancelling this aborts it."""
         params = sampling_params or SamplingParams()
-        return self._stream(partial(self._intake.completion, [prompt], params), request_id)
+        return self._stream(lambda i: i.completion([prompt], params), request_id, lora_request)
 
     def chat(
         self,
@@ -67,6 +70,7 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         parallel_tool_calls: bool = True,
@@ -85,7 +89,7 @@ class AsyncLLM:
             chat_template_kwargs or {},
         )
         params = sampling_params or SamplingParams(max_tokens=None)
-        return self._stream(partial(self._intake.chat, chat, params), request_id)
+        return self._stream(lambda intake: intake.chat(chat, params), request_id, lora_request)
 
     async def abort(self, request_id: str) -> None:
         """End a request. Its stream's last result has the finish_reason "abort"."""
@@ -102,15 +106,26 @@ class AsyncLLM:
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
-    async def _stream(self, prepare: Callable[[], Job], request_id: str | None) -> Stream:
+    async def _intake_for(self, lora: LoRARequest) -> Intake:
+        intake, trial = await asyncio.to_thread(self._adapters.open, lora)
+        if trial is not None:
+            with self._client.submit(trial) as ticket:
+                await ticket.news()
+            self._adapters.accept(lora, intake, trial)
+        return intake
+
+    async def _stream(
+        self, prepare: Callable[[Intake], Job], request_id: str | None, lora: LoRARequest | None
+    ) -> Stream:
         request_id = uuid.uuid4().hex if request_id is None else request_id
         if request_id in self._jobs:
             raise RequestError(f"Request {request_id!r} is already running.", field="request_id")
         job = self._jobs[request_id] = None
         try:
-            job = await asyncio.to_thread(prepare)
+            intake = self._intake if lora is None else await self._intake_for(lora)
+            job = await asyncio.to_thread(prepare, intake)
             job.stream()
-            results = Results(job, request_id, self._intake.tokenizer)
+            results = Results(job, request_id)
             with self._client.submit(job) as ticket:
                 if request_id in self._jobs:
                     self._jobs[request_id] = job

@@ -2,9 +2,10 @@
 
 import copy
 import itertools
+import random
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Self
 
 import msgspec
 
@@ -16,7 +17,7 @@ from fleetwing.core.errors import ModelError, RequestError
 from fleetwing.core.logs import logger
 from fleetwing.core.output import EngineInfo
 from fleetwing.core.params import SamplingParams
-from fleetwing.core.request import Images, Request
+from fleetwing.core.request import Adapter, Images, Request
 from fleetwing.text.chat import ChatPrompt
 from fleetwing.text.conversation import Conversation
 from fleetwing.text.detokenizer import Detokenizer
@@ -36,17 +37,9 @@ class Intake:
     """Safe to share between threads."""
 
     def __init__(self, config: Config, assets: TextAssets, info: EngineInfo) -> None:
-        self.info, self.tokenizer, self._chat = info, assets.tokenizer, assets.chat
-        end_ids = assets.defaults.end_ids
-        if self.tokenizer and self.tokenizer.end_id is not None:
-            end_ids |= {self.tokenizer.end_id}
-        self._end_ids = end_ids
-        self._special = self.tokenizer.special_ids | end_ids if self.tokenizer else frozenset()
-        self.defaults = assets.defaults.sampling
-        self._rules = SamplingRules(self.defaults, end_ids, info.vocab_size, config.model.seed)
-        self._ids = itertools.count()
-        token = Annotated[int, msgspec.Meta(ge=0, lt=info.vocab_size)]
-        self._token_list: Any = list[token]
+        self.adapter: Adapter | None = None
+        self._ids, self._seeds = itertools.count(), random.Random(config.model.seed)
+        self._use(assets, info)
         self._processor: ImageProcessor | None = None
         self._no_images = "This model does not take images."
         if info.accepts_images and self.tokenizer:
@@ -57,6 +50,27 @@ class Intake:
             except ModelError as error:
                 self._no_images = str(error)
                 logger.warning("%s Only text will be served.", error)
+
+    def with_adapter(self, adapter: Adapter, assets: TextAssets) -> Self:
+        other, size = copy.copy(self), adapter.vocab_size or self.info.vocab_size
+        other.adapter = adapter
+        other._use(assets, msgspec.structs.replace(self.info, vocab_size=size))
+        if size > self.info.vocab_size and self._processor:  # It has the model's own tokenizer.
+            other._processor, other._no_images = None, "An adapter with new tokens takes no images."
+        return other
+
+    def _use(self, assets: TextAssets, info: EngineInfo) -> None:
+        self.assets = assets
+        self.info, self.tokenizer, self._chat = info, assets.tokenizer, assets.chat
+        end_ids = assets.defaults.end_ids
+        if self.tokenizer and self.tokenizer.end_id is not None:
+            end_ids |= {self.tokenizer.end_id}
+        self._end_ids = end_ids
+        self._special = self.tokenizer.special_ids | end_ids if self.tokenizer else frozenset()
+        self.defaults = assets.defaults.sampling
+        self._rules = SamplingRules(self.defaults, end_ids, info.vocab_size, self._seeds)
+        token = Annotated[int, msgspec.Meta(ge=0, lt=info.vocab_size)]
+        self._token_list: Any = list[token]
 
     @property
     def accepts_images(self) -> bool:
@@ -78,7 +92,7 @@ class Intake:
         salt: str = "",
     ) -> Job:
         """Each prompt is a text, a list of token ids, or a dict with vLLM's keys."""
-        job, extras = _new_job(params), _PLAIN
+        job, extras = _new_job(params, self.tokenizer), _PLAIN
         if (constraint := job.params.structured_outputs) is not None:
             lark = Lark(self.need_tokenizer("structured_outputs").added)
             grammar = lark.finish(lark.constraint(constraint, "structured_outputs"))
@@ -97,7 +111,7 @@ class Intake:
         return job
 
     def chat(self, chat: Conversation, params: SamplingParams, *, salt: str = "") -> Job:
-        job = _new_job(params)
+        job = _new_job(params, self.tokenizer)
         made = self.render(chat, job.params)
         ids, images = self.encode(made.text, made.images, special=False, field="messages")
         self._add(job, ids, made.text, images, salt, made, "messages")
@@ -184,6 +198,7 @@ class Intake:
                 grammar=extras.grammar,
                 images=images,
                 cache_salt=salt,
+                adapter=self.adapter,
             )
             detokenizer = self._detokenizer(params, stop_ids, extras.markers)
             parser = extras.parser() if extras.parser and detokenizer else None
@@ -225,12 +240,12 @@ class ContextError(RequestError):
     """A prompt does not fit the context. Clients match on this, to shorten their history."""
 
 
-def _new_job(params: SamplingParams) -> Job:
+def _new_job(params: SamplingParams, tokenizer: Tokenizer | None) -> Job:
     if not isinstance(params, SamplingParams):
         raise RequestError(f"Expected SamplingParams; got {reprlib.repr(params)}.")
     params = copy.copy(params)  # The caller may have changed it, and may do so again.
     params.check()
-    return Job(params)
+    return Job(params, tokenizer)
 
 
 def _unpack(prompt: Any) -> tuple[Any, list[Any], Any]:

@@ -12,6 +12,7 @@ from fleetwing.core.request import Request
 from fleetwing.text.detokenizer import Detokenizer
 from fleetwing.text.formats import ReplyParser
 from fleetwing.text.formats.events import Event, Text
+from fleetwing.text.tokenizer import Tokenizer
 
 
 class Prompt:
@@ -121,8 +122,8 @@ class Choice:
 class Job:
     """Every choice of every prompt in one call, in that order."""
 
-    def __init__(self, params: SamplingParams) -> None:
-        self.params = params
+    def __init__(self, params: SamplingParams, tokenizer: Tokenizer | None = None) -> None:
+        self.params, self.tokenizer = params, tokenizer  # An adapter may have its own.
         self.prompts: list[Prompt] = []
         self.choices: list[Choice] = []
         self.requests: list[Request] = []  # Emptied once the engine has them.

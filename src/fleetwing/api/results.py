@@ -6,13 +6,12 @@ from fleetwing.api.job import Job
 from fleetwing.api.outputs import CompletionOutput, Logprob, RequestOutput
 from fleetwing.core.output import TokenLogprobs
 from fleetwing.text.formats.events import Reply
-from fleetwing.text.tokenizer import Tokenizer
 
 
 class Results:
-    def __init__(self, job: Job, request_id: str, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, job: Job, request_id: str) -> None:
         self._job, self._request_id = job, request_id
-        self._tokenizer = tokenizer if job.params.detokenize else None
+        self._tokenizer = job.tokenizer if job.params.detokenize else None
         self._replies = [Reply() for _ in job.choices]
         scored = job.params.logprobs is not None
         self._outputs = [

@@ -15,7 +15,7 @@ _BAN = -1e4
 
 class SamplingRules:
     def __init__(
-        self, defaults: dict, end_ids: Set[int], vocab_size: int, seed: int | None
+        self, defaults: dict, end_ids: Set[int], vocab_size: int, seeds: random.Random
     ) -> None:
         try:
             SamplingParams(**defaults)
@@ -24,7 +24,7 @@ class SamplingRules:
         self._defaults = _NEUTRAL | defaults
         self._vocab_size = vocab_size
         self._end_ids = frozenset(token for token in end_ids if 0 <= token < vocab_size)
-        self._seeds = random.Random(seed)
+        self._seeds = seeds
 
     def sampling(self, params: SamplingParams, index: int, banned: Set[int]) -> Sampling:
         """For a prompt's `index`-th choice."""

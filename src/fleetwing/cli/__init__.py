@@ -7,6 +7,7 @@ import typer
 from fleetwing.cli.bench import bench
 from fleetwing.cli.chat import chat
 from fleetwing.cli.doctor import doctor
+from fleetwing.cli.flags import spread_lora_modules
 from fleetwing.cli.run_batch import run_batch
 from fleetwing.cli.serve import serve
 from fleetwing.core.errors import FleetwingError
@@ -47,7 +48,7 @@ def _fleetwing(
 
 def main() -> None:
     try:
-        app(prog_name="fleetwing")
+        app(spread_lora_modules(sys.argv[1:]), prog_name="fleetwing")
     except FleetwingError as error:
         print(f"Error: {error.message}", *filter(None, [error.fix]), sep="\n", file=sys.stderr)
         sys.exit(1)

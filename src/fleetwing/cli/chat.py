@@ -10,12 +10,13 @@ import typer
 
 from fleetwing.cli.flags import MODEL, with_flags
 from fleetwing.core.config import Config
-from fleetwing.core.errors import RequestError
+from fleetwing.core.errors import ConfigError, RequestError
 from fleetwing.core.logs import show_logs
 from fleetwing.core.params import SamplingParams
 from fleetwing.server.config import ServerConfig
 
 if TYPE_CHECKING:
+    from fleetwing.api.intake import Intake
     from fleetwing.api.job import Job
     from fleetwing.server.service import Service
     from fleetwing.text.formats.events import Reply
@@ -38,11 +39,13 @@ def chat(
     from fleetwing.text.conversation import Conversation
 
     config = Config.from_options(model, **options)
+    if len(config.lora.lora_modules) > 1:
+        raise ConfigError("chat talks to one adapter, and --lora-modules names several.")
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
     system = [{"role": "system", "content": system_prompt}] if system_prompt else []
     show_logs()
     with launch(config, ServerConfig(watchdog_timeout=float("inf"))) as service:
-        service.intake.render(Conversation([*system, {"role": "user", "content": "Hello"}]))
+        _speaker(service).render(Conversation([*system, {"role": "user", "content": "Hello"}]))
         if quick is not None:
             _answer(service, [*system, {"role": "user", "content": quick}], params)
         else:
@@ -81,7 +84,7 @@ def _answer(service: "Service", messages: list[dict[str, str]], params: Sampling
     from fleetwing.text.conversation import Conversation
     from fleetwing.text.formats.events import Reply
 
-    job, reply = service.intake.chat(Conversation(messages), params), Reply()
+    job, reply = _speaker(service).chat(Conversation(messages), params), Reply()
     began = time.monotonic()
     with contextlib.suppress(KeyboardInterrupt):
         asyncio.run(_show(service, job, reply))
@@ -114,3 +117,8 @@ async def _show(service: "Service", job: "Job", reply: "Reply") -> None:
 
 def _note(text: str, newline: bool = True) -> None:
     typer.secho(text, dim=True, err=True, nl=newline)
+
+
+def _speaker(service: "Service") -> "Intake":
+    """The adapter, if one was named."""
+    return next(iter(service.adapters.values()), service.intake)

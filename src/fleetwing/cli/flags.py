@@ -48,6 +48,29 @@ def with_flags(*sections: type) -> Callable[[Command], Command]:
     return decorate
 
 
+def spread_lora_modules(arguments: list[str]) -> list[str]:
+    """vLLM lets one --lora-modules take several values, each name=path or a JSON object."""
+    spread: list[str] = []
+    listing = False
+    for argument in arguments:
+        named = argument.replace("_", "-") == "--lora-modules"
+        is_value = argument.startswith("{") or ("=" in argument and not argument.startswith("-"))
+        if listing and is_value:
+            spread += [] if spread[-1].startswith("--") else ["--lora-modules"]
+            argument = _module_from_json(argument) if argument.startswith("{") else argument
+        listing = named or (listing and is_value)
+        spread.append(argument)
+    return spread
+
+
+def _module_from_json(text: str) -> str:
+    try:
+        module = json.loads(text)
+        return json.dumps([f"{module['name']}={module['path']}"])
+    except (ValueError, KeyError):
+        raise ConfigError(f"--lora-modules needs a name and a path; got {text!r}.") from None
+
+
 def _kind(annotation: Any) -> type:
     """The plain type under any bounds and `| None`."""
     origin = get_origin(annotation)

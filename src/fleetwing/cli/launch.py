@@ -1,10 +1,11 @@
 """Starts the engine's process first, and gets this one ready while the model loads."""
 
+import ctypes
 import os
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from fleetwing.core.config import Config
@@ -13,6 +14,8 @@ from fleetwing.server.config import ServerConfig
 
 if TYPE_CHECKING:
     from fleetwing.server.service import Service
+
+_M_ARENA_MAX = -8
 
 
 @contextmanager
@@ -29,6 +32,7 @@ def launch(config: Config, settings: ServerConfig) -> Iterator["Service"]:
     try:
         signal.signal(signal.SIGTERM, leave)
         interrupt = signal.signal(signal.SIGINT, leave)
+        _share_one_heap()
         _do_without_torch(config)
         import fleetwing.server.app  # noqa: F401  (Slow, so not left until the engine is ready.)
         from fleetwing.api.async_llm import connect
@@ -39,6 +43,12 @@ def launch(config: Config, settings: ServerConfig) -> Iterator["Service"]:
         yield service
     finally:
         process.close()
+
+
+def _share_one_heap() -> None:
+    """glibc gives each thread a heap, which stays as large as the biggest prompt it has read."""
+    with suppress(AttributeError, OSError):  # Other C libraries have no such setting.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _do_without_torch(config: Config) -> None:

@@ -39,7 +39,9 @@ def run_batch(
     model = model or model_flag or _model_named_in([line.data for line in lines])
     config = Config.from_options(model, **options)
     show_logs()
-    journal = Journal(output_file, lines, config.text.served_model_name or model)
+    journal = Journal(
+        output_file, lines, config.text.served_model_name or model, *config.lora.modules()
+    )
     earlier = len(journal.done)
     if earlier < len(lines):
         with launch(config, ServerConfig(watchdog_timeout=float("inf"))) as service:

@@ -30,6 +30,8 @@ def serve(engine: "Engine", link: Link) -> None:
     while True:
         commanded = False
         if not engine.busy:
+            while engine.workers and not link.wait(_HEARTBEAT):
+                engine.workers.check()  # So that /health fails if a rank is lost meanwhile.
             _obey(engine, link)  # Blocks, so an idle engine uses no processor time.
             commanded = True
         while link.pending:
@@ -54,6 +56,8 @@ def _obey(engine: "Engine", link: Link) -> None:
 
 def _run(config: Config, link: Link) -> None:
     gc.disable()  # Start-up makes a million objects that all stay.
+    # Torch's threads would spin for milliseconds after each op, on cores that our kernels need.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     from fleetwing.engine.engine import Engine
 
     gc.freeze()

@@ -14,6 +14,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fleetwing.core.errors import FleetwingError
+from fleetwing.server.adapters import add_adapter_routes
 from fleetwing.server.bodies import Receiver, decode
 from fleetwing.server.errors import HttpError
 from fleetwing.server.exchange import Answer, Endpoint, Exchange, encode
@@ -47,6 +48,8 @@ def build_app(service: Service) -> ASGIApp:
     for path, route in posts.items():
         app.add_api_route(path, route, methods=["POST"], summary=ENDPOINTS[path].summary)
     _add_status_routes(app, service)
+    if service.settings.allow_runtime_lora_updating:
+        add_adapter_routes(app, service, receiver)
     for path, (name, kind) in _PAGE.items():
         app.add_route(path, partial(_page_file, name, kind), ["GET"], name, False)
     for failure in (HttpError, FleetwingError, HTTPException, Exception):
@@ -93,14 +96,17 @@ def _post_route(
 def _add_status_routes(app: FastAPI, service: Service) -> None:
     registry = CollectorRegistry()
     registry.register(Metrics(service))
-    card = {
-        "id": service.model,
-        "object": "model",
-        "created": service.created,
-        "owned_by": "fleetwing",
-        "max_model_len": service.client.info.max_model_len,
-        "accepts_images": service.intake.accepts_images,
-    }
+
+    def card(name: str) -> dict[str, Any]:
+        intake = service.intake_for(name)
+        return {
+            "id": name or service.model,
+            "object": "model",
+            "created": service.created,
+            "owned_by": "fleetwing",
+            "max_model_len": service.client.info.max_model_len,
+            "accepts_images": intake.accepts_images,
+        } | ({"parent": service.model} if intake.adapter else {})
 
     @app.get("/health", summary="200 while requests can run, else 503")
     @app.head("/health", include_in_schema=False)
@@ -109,14 +115,15 @@ def _add_status_routes(app: FastAPI, service: Service) -> None:
             raise HttpError(503, service.client.fault)
         return _json({"status": "ok"})
 
-    @app.get("/v1/models", summary="List the served model")
+    @app.get("/v1/models", summary="List the served model and its adapters")
     async def models() -> Response:
-        return _json({"object": "list", "data": [card]})
+        return _json(
+            {"object": "list", "data": [card(name) for name in (service.model, *service.adapters)]}
+        )
 
-    @app.get("/v1/models/{name:path}", summary="Describe the served model")
+    @app.get("/v1/models/{name:path}", summary="Describe the served model or an adapter")
     async def model(name: str) -> Response:
-        service.check_model(name)
-        return _json(card)
+        return _json(card(name))
 
     @app.get("/version", summary="Fleetwing's version")
     async def version() -> Response:

@@ -63,7 +63,7 @@ def _entries(data: bytes) -> list[bytes]:
 class Journal:
     """Appends records as they finish, and puts them in the input's order at the end."""
 
-    def __init__(self, path: Path, lines: list[Line], model: str) -> None:
+    def __init__(self, path: Path, lines: list[Line], *models: str) -> None:
         self._path, self._lines = path, lines
         self.done: dict[str, tuple[int, int]] = {}  # Each record's offset and size.
         self.failed = 0
@@ -74,7 +74,7 @@ class Journal:
             self._file: BinaryIO = path.open("a+b") if self._resumable else path.open("ab")
             if self._resumable:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self._resume(model)
+                self._resume(models)
         except BlockingIOError:
             raise ConfigError(f"Another run is writing {path}.") from None
         except OSError as error:
@@ -107,7 +107,7 @@ class Journal:
         except OSError as error:
             raise self._unwritable(error) from None
 
-    def _resume(self, model: str) -> None:
+    def _resume(self, models: tuple[str, ...]) -> None:
         wanted = {line.id for line in self._lines}
         self._file.seek(0)
         for data in self._file:
@@ -119,12 +119,12 @@ class Journal:
                 ours = record is None or record["id"].startswith("batch_req_")
                 answered = record is not None and record["error"] is None
                 if answered and record is not None:
-                    ours = record["id"] in wanted and record["response"]["body"]["model"] == model
+                    ours = record["id"] in wanted and record["response"]["body"]["model"] in models
             except (ValueError, TypeError, KeyError, AttributeError):
                 ours = False
             if not ours:
                 raise ConfigError(
-                    f"{self._path} holds something other than this input's results from {model}.",
+                    f"{self._path} holds something other than this input's results from {models[0]}.",
                     fix="Name another --output-file, or delete this one.",
                 )
             if record is not None and record["id"] in wanted and not _names_other_model(record):

@@ -24,6 +24,9 @@ class ServerConfig:
     allowed_origins: tuple[str, ...] = option(
         (), "Web origins that may call the server from a browser (CORS). Default: none."
     )
+    allow_runtime_lora_updating: bool = option(
+        False, "Let clients load and unload adapters, from any path that the server can read."
+    )
     max_body_bytes: Annotated[int, Meta(ge=1)] = option(32 * 2**20, "Largest request body.")
     max_queued_requests: Annotated[int, Meta(ge=0)] = option(
         2048, "Sequences that may wait beyond --max-num-seqs, before the server answers 429."

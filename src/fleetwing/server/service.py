@@ -6,10 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from fleetwing.api.adapters import Adapters, LoRARequest
 from fleetwing.api.client import EngineClient, Ticket
 from fleetwing.api.intake import Intake
 from fleetwing.api.job import Job
 from fleetwing.core.config import Config
+from fleetwing.core.errors import ConfigError
 from fleetwing.core.params import SamplingParams
 from fleetwing.server import limits
 from fleetwing.server.config import ServerConfig
@@ -25,6 +27,13 @@ class Service:
     ) -> None:
         self.settings, self.client, self.intake = settings, client, intake
         self.model = config.text.served_model_name or config.model.model
+        self.library = Adapters(config, intake)
+        self.adapters = {  # The engine has tried these as it started.
+            name: self.library.open(LoRARequest(name, 0, path))[0]
+            for name, path in config.lora.modules().items()
+        }
+        if self.model in self.adapters:
+            raise ConfigError(f"--lora-modules gives an adapter the model's name, {self.model!r}.")
         self.created = int(time.time())
         self.draining = False
         self.capacity = client.info.max_num_seqs + settings.max_queued_requests
@@ -33,18 +42,23 @@ class Service:
         self._slow_threads = ThreadPoolExecutor(4, thread_name_prefix="prepare-slow")
         self._backlog = 0  # Bytes of bodies that wait for a thread.
 
-    def check_model(self, name: str | None) -> None:
-        if name and name != self.model:
-            raise HttpError(
-                404,
-                f"The model {name[:200]!r} does not exist here; this server has {self.model!r}.",
-                "model",
-                "model_not_found",
-            )
+    def intake_for(self, name: str | None) -> Intake:
+        """The model's or an adapter's, by a request's `model`."""
+        if not name or name == self.model:
+            return self.intake
+        if intake := self.adapters.get(name):
+            return intake
+        others = " and the adapters that /v1/models lists" if self.adapters else ""
+        raise HttpError(
+            404,
+            f"The model {name[:200]!r} does not exist here; this server has {self.model!r}{others}.",
+            "model",
+            "model_not_found",
+        )
 
-    def chat(self, chat: Conversation, params: SamplingParams, salt: str = "") -> Job:
+    def chat(self, intake: Intake, chat: Conversation, params: SamplingParams, salt: str) -> Job:
         limits.check_params(params, self.settings.max_logprobs)
-        return self.intake.chat(chat, params, salt=salt)
+        return intake.chat(chat, params, salt=salt)
 
     def submit(self, job: Job) -> Ticket:
         if self.draining:

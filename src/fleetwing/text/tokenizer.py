@@ -10,7 +10,7 @@ from fleetwing.core.config import Config
 from fleetwing.core.errors import ModelError, RequestError
 from fleetwing.core.hub import SMALL_FILES, fetch, read_json
 
-_SLICE = 32_768  # Characters counted at a time, to refuse a huge text without encoding it all.
+_SLICE = 8192  # Characters counted at a time, to refuse a huge text without encoding it all.
 _CUT_SLACK = 32  # Tokens that cutting a text in two may add.
 _MISTRAL = re.compile("[sx]tral")  # Also Ministral, Mixtral, Pixtral and Voxtral.
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

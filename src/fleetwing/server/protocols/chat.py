@@ -33,7 +33,7 @@ class ChatRequest(SampledBody, kw_only=True):
 
 
 def chat(service: Service, body: ChatRequest, request_id: str) -> "ChatCompletion":
-    service.check_model(body.model)
+    intake = service.intake_for(body.model)
     if body.top_logprobs and not body.logprobs:
         raise HttpError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
@@ -49,7 +49,7 @@ def chat(service: Service, body: ChatRequest, request_id: str) -> "ChatCompletio
         body.continue_final_message,
         effort_variables(body.reasoning_effort) | body.chat_template_kwargs,
     )
-    job = service.chat(conversation, params, body.cache_salt)
+    job = service.chat(intake, conversation, params, body.cache_salt)
     return ChatCompletion(service, job, body, f"chatcmpl-{request_id}")
 
 

@@ -25,7 +25,7 @@ class CompletionRequest(SampledBody, kw_only=True):
 
 
 def complete(service: Service, body: CompletionRequest, request_id: str) -> "Completion":
-    service.check_model(body.model)
+    intake = service.intake_for(body.model)
     if body.best_of not in (None, 1, body.n):
         raise HttpError(400, "best_of is not supported; use n.", "best_of")
     prompts: list[Any] = [body.prompt]
@@ -37,12 +37,10 @@ def complete(service: Service, body: CompletionRequest, request_id: str) -> "Com
     if body.echo and body.logprobs is not None:
         scored = max(body.logprobs, scored or 0)
     if body.echo:
-        service.intake.need_tokenizer("echo")
+        intake.need_tokenizer("echo")
     params = body.params(max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=scored)
     limits.check_params(params, service.settings.max_logprobs, len(prompts))
-    job = service.intake.completion(
-        prompts, params, special=body.add_special_tokens, salt=body.cache_salt
-    )
+    job = intake.completion(prompts, params, special=body.add_special_tokens, salt=body.cache_salt)
     if scored is not None:  # Each choice repeats them.
         entries = job.prompt_tokens * params.n * (scored + 1)
         limits.check_size("prompt_logprobs", entries, limits.MAX_PROMPT_LOGPROBS, "entries")

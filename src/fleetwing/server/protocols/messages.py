@@ -81,7 +81,7 @@ class MessagesRequest(CountTokensRequest, kw_only=True):
 
 
 def create(service: Service, body: MessagesRequest, request_id: str) -> "Messages":
-    service.check_model(body.model)
+    intake = service.intake_for(body.model)
     shape = body.output_config and body.output_config.format
     params = SamplingParams(
         max_tokens=body.max_tokens,
@@ -92,14 +92,14 @@ def create(service: Service, body: MessagesRequest, request_id: str) -> "Message
         seed=body.seed,
         structured_outputs=format_constraint(shape.type, shape.schema, "format") if shape else None,
     )
-    job = service.chat(_conversation(body), params, body.cache_salt)
+    job = service.chat(intake, _conversation(body), params, body.cache_salt)
     return Messages(service, job, body.stream, request_id)
 
 
 def count_tokens(service: Service, body: CountTokensRequest, request_id: str) -> dict[str, int]:
-    service.check_model(body.model)
-    made = service.intake.render(_conversation(body))
-    ids, _ = service.intake.encode(
+    intake = service.intake_for(body.model)
+    made = intake.render(_conversation(body))
+    ids, _ = intake.encode(
         made.text, made.images, special=False, field="messages", limit=limits.MAX_TOKENIZED
     )
     return {"input_tokens": len(ids)}
@@ -184,7 +184,7 @@ class Messages(BlockAnswer):
     def __init__(self, service: Service, job: Job, stream: bool, request_id: str) -> None:
         super().__init__(job, stream=stream)
         self._head = {"id": f"msg_{request_id}", "type": "message", "role": "assistant"}
-        self._head["model"] = service.model
+        self._head["model"] = body.model or service.model
 
     def opening(self) -> bytes:
         blank: Message = {

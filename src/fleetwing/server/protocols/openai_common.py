@@ -108,10 +108,11 @@ class OpenAIAnswer(Answer):
 
     def __init__(self, service: Service, job: Job, body: SampledBody, answer_id: str) -> None:
         super().__init__(job, stream=body.stream)
-        self.tokenizer, self.with_ids = service.intake.tokenizer, body.return_token_ids
+        self.tokenizer, self.with_ids = job.tokenizer, body.return_token_ids
         self.with_prompt_logprobs = body.prompt_logprobs is not None
         self._options = body.stream_options or StreamOptions()
-        self._head = {"id": answer_id, "created": int(time.time()), "model": service.model}
+        model = body.model or service.model
+        self._head = {"id": answer_id, "created": int(time.time()), "model": model}
         self._head["object"] = self.chunk_kind if body.stream else self.kind
 
     def envelope(self, choices: list[dict[str, Any]]) -> dict[str, Any]:

@@ -67,7 +67,7 @@ class ResponsesRequest(Body, kw_only=True):
 
 
 def respond(service: Service, body: ResponsesRequest, request_id: str) -> "Responses":
-    service.check_model(body.model)
+    intake = service.intake_for(body.model)
     if body.previous_response_id is not None:
         message = "Responses are not stored. Send the earlier items in input instead."
         raise HttpError(400, message, "previous_response_id")
@@ -91,7 +91,9 @@ def respond(service: Service, body: ResponsesRequest, request_id: str) -> "Respo
         template_kwargs=effort_variables(body.reasoning.effort if body.reasoning else None)
         | body.chat_template_kwargs,
     )
-    return Responses(service, service.chat(conversation, params, body.cache_salt), body, request_id)
+    return Responses(
+        service, service.chat(intake, conversation, params, body.cache_salt), body, request_id
+    )
 
 
 def _nested(tool: dict[str, Any]) -> dict[str, Any]:
@@ -154,7 +156,7 @@ class Responses(BlockAnswer):
             "id": f"resp_{request_id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": service.model,
+            "model": body.model or service.model,
             "tools": body.tools,
             "tool_choice": body.tool_choice,
             "store": False,

@@ -28,8 +28,7 @@ class DetokenizeRequest(Body, kw_only=True):
 
 
 def tokenize(service: Service, body: TokenizeRequest, request_id: str) -> dict[str, Any]:
-    service.check_model(body.model)
-    intake = service.intake
+    intake = service.intake_for(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise HttpError(400, "Send either prompt or messages.", "prompt")
     text, images, field = body.prompt or "", [], "prompt"
@@ -53,10 +52,10 @@ def tokenize(service: Service, body: TokenizeRequest, request_id: str) -> dict[s
 
 
 def detokenize(service: Service, body: DetokenizeRequest, request_id: str) -> dict[str, str]:
-    service.check_model(body.model)
+    intake = service.intake_for(body.model)
     limits.check_size("tokens", len(body.tokens), limits.MAX_TOKENIZED, "tokens")
-    ids = service.intake.token_ids(body.tokens, "tokens")
-    return {"prompt": service.intake.need_tokenizer("tokens").decode(ids)}
+    ids = intake.token_ids(body.tokens, "tokens")
+    return {"prompt": intake.need_tokenizer("tokens").decode(ids)}
 
 
 ENDPOINTS = [

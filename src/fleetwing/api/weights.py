@@ -1,0 +1,42 @@
+"""Tensors that a caller holds, in place of a checkpoint's."""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fleetwing.core.config import Config
+from fleetwing.core.errors import ConfigError, ModelError
+from fleetwing.models.checkpoint import InMemory
+
+NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
+
+
+def collect(given: NamedTensors, config: Config) -> dict[str, Tensor]:
+    """No tensor is copied, unless it must cross to a worker's process."""
+    if not isinstance(given, Iterable) or isinstance(given, str | bytes | Tensor):
+        raise ModelError(f"Expected a state dict, or named tensors; got {type(given).__name__}.")
+    tensors: dict[str, Tensor] = {}
+    for item in given.items() if isinstance(given, Mapping) else given:
+        if not isinstance(item, tuple | list) or len(item) != 2 or not isinstance(item[0], str):
+            raise ModelError(f"Expected a name and a tensor; got {reprlib.repr(item)}.")
+        name, tensor = item[0].replace("_orig_mod.", ""), item[1]  # torch.compile adds that.
+        if name in tensors:
+            raise ModelError(f"{name} is given twice.")
+        if not isinstance(tensor, Tensor):
+            raise ModelError(f"{name} is a {type(tensor).__name__}, and not a tensor.")
+        if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "device_mesh"):
+            raise ModelError(
+                f"{name} is a meta, sparse or sharded tensor.", fix="Give its whole values."
+            )
+        tensors[name] = tensor.detach().cpu() if config.parallel.has_workers else tensor.detach()
+    return tensors
+
+
+def loading_from(tensors: dict[str, Tensor], config: Config) -> Config:
+    if config.model.load_format != "auto":
+        raise ConfigError(f"weights cannot go with load_format={config.model.load_format!r}.")
+    return replace(config, model=InMemory(**vars(config.model), tensors=tensors))
