@@ -13,6 +13,7 @@ from fleetwing.core.cache import CacheSpec
 from fleetwing.core.request import Sampling
 from fleetwing.ops import activation, experts, logits, lora, pointwise, rope, sampling, table
 from fleetwing.ops.attention import CacheView, Layout, attend, plan_attention
+from fleetwing.ops.cache import empty_cache
 from fleetwing.ops.linear import linear
 from fleetwing.ops.masked_attention import attend_masked
 from fleetwing.ops.norm import Norm, rms_norm
@@ -59,7 +60,12 @@ class Inputs:
         return Norm(self.floats(size) / 4, 1e-6, 1.0)
 
     def cache(self) -> Tensor:
-        return self.floats(CONTEXT, KV_HEADS, 2, HEAD_DIM)
+        cache = empty_cache(self.spec(), CONTEXT, self.dtype, self.device)
+        assert isinstance(cache, Tensor)
+        return cache.copy_(self.floats(*cache.shape))
+
+    def spec(self) -> CacheSpec:
+        return CacheSpec(HEADS, KV_HEADS, HEAD_DIM, str(self.dtype).removeprefix("torch."))
 
     def queries(self) -> Tensor:
         return self.floats(self.tokens, HEADS, HEAD_DIM)
@@ -102,7 +108,7 @@ def _route(k: Inputs) -> Call:
 
 def _step(k: Inputs) -> tuple[CacheView, Layout]:
     """The last tokens of one request, whose slots are scattered."""
-    spec = CacheSpec(HEADS, KV_HEADS, HEAD_DIM, str(k.dtype).removeprefix("torch."))
+    spec = k.spec()
     entry = np.array([[0], [CONTEXT - k.tokens], [k.tokens], [0]], np.int32)
     layout = Layout(entry[0], entry[1], entry[2], entry[3], [], k.tokens, 1, k.tokens == 1)
     slots, plan = k.picks(CONTEXT, CONTEXT)[None], k.ints(plan_attention(layout, spec))
@@ -191,6 +197,7 @@ CASES: dict[str, Callable[[Inputs], Call]] = {
     ),
     "cap_logits": lambda k: _edit(pointwise.cap_logits, k, 0.5, 2.0),
     "embed": _embed,
+    "empty_cache": _store_kv,  # A layout shows only in what is stored there.
     "experts": _experts,
     "gated": lambda k: partial(activation.gated, k.rows(), "silu"),
     "layer_norm": lambda k: partial(
