@@ -6,6 +6,7 @@ from fleetwing.api.job import Job
 from fleetwing.api.outputs import CompletionOutput, Logprob, RequestOutput
 from fleetwing.core.output import TokenLogprobs
 from fleetwing.text.formats.events import Reply
+from fleetwing.text.tokenizer import Tokenizer
 
 
 class Results:

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -27,6 +28,7 @@ from fleetwing.models.settings import (
 from fleetwing.models.source import Source
 from fleetwing.models.spec import DecoderSpec, Family, HubConfig, find_family
 from fleetwing.models.split import check_stages, indivisible
+from fleetwing.models.stacked_experts import native_names
 
 if TYPE_CHECKING:
     from fleetwing.layers.offload import Offload
@@ -103,7 +105,7 @@ def _load_native(
     # Only its tensors tell what a quantized checkpoint needs. Any other is not fetched in vain.
     dummy, tensors = config.load_format == "dummy", None
     if callable(weights.quantization) and not dummy:
-        tensors = spec.rename(open_decoded(config))
+        tensors = native_names(spec, open_decoded(config))
         weights.quantization = codings(tensors, weights.quantization)
     try:
         needed = decoder(weights.blank(META), spec, 1).weight_bytes
@@ -111,10 +113,12 @@ def _load_native(
         raise indivisible(error, mesh, lambda m: Decoder(weights.blank(META, m), spec, 1)) from None
     check_fit(needed, free_bytes, weights.device)
     if not dummy:
-        tensors = tensors or spec.rename(open_decoded(config))
+        tensors = tensors or native_names(spec, open_decoded(config))
         spec = replace(spec, tied=spec.tied and settle_tie(tensors, EMBEDDING, HEAD))
     model = decoder(weights, spec, length)
-    model.source = Source(weights, spec.rename, {HEAD: EMBEDDING} if spec.tied else {})
+    model.source = Source(
+        weights, partial(native_names, spec), {HEAD: EMBEDDING} if spec.tied else {}
+    )
     if tensors is None:
         fill_dummy(weights, config.seed or 0)
         return model

@@ -1,4 +1,4 @@
-"""What a loaded model remembers of its checkpoint, so that adapters and updates find their place."""
+"""What a loaded model remembers of its checkpoint, for adapters and for updates."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

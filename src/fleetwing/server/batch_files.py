@@ -124,7 +124,8 @@ class Journal:
                 ours = False
             if not ours:
                 raise ConfigError(
-                    f"{self._path} holds something other than this input's results from {models[0]}.",
+                    f"{self._path} holds something other than this input's results "
+                    f"from {models[0]}.",
                     fix="Name another --output-file, or delete this one.",
                 )
             if record is not None and record["id"] in wanted and not _names_other_model(record):

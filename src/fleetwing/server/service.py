@@ -51,7 +51,8 @@ class Service:
         others = " and the adapters that /v1/models lists" if self.adapters else ""
         raise HttpError(
             404,
-            f"The model {name[:200]!r} does not exist here; this server has {self.model!r}{others}.",
+            f"The model {name[:200]!r} does not exist here; "
+            f"this server has {self.model!r}{others}.",
             "model",
             "model_not_found",
         )

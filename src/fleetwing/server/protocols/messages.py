@@ -93,7 +93,7 @@ def create(service: Service, body: MessagesRequest, request_id: str) -> "Message
         structured_outputs=format_constraint(shape.type, shape.schema, "format") if shape else None,
     )
     job = service.chat(intake, _conversation(body), params, body.cache_salt)
-    return Messages(service, job, body.stream, request_id)
+    return Messages(body.model or service.model, job, body.stream, request_id)
 
 
 def count_tokens(service: Service, body: CountTokensRequest, request_id: str) -> dict[str, int]:
@@ -181,10 +181,10 @@ def _parts(content: Any, where: str) -> list[dict[str, Any]]:
 
 
 class Messages(BlockAnswer):
-    def __init__(self, service: Service, job: Job, stream: bool, request_id: str) -> None:
+    def __init__(self, model: str, job: Job, stream: bool, request_id: str) -> None:
         super().__init__(job, stream=stream)
         self._head = {"id": f"msg_{request_id}", "type": "message", "role": "assistant"}
-        self._head["model"] = body.model or service.model
+        self._head["model"] = model
 
     def opening(self) -> bytes:
         blank: Message = {
