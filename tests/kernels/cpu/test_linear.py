@@ -131,6 +131,20 @@ def test_experts_match(cpu, dtype, format, group, count, top_k, width):
         assert_near(got, wanted, 2 * tolerance(stacks[0]))
 
 
+def test_groups_too_small_for_the_kernels_still_give_the_right_answer(cpu):
+    gate_up, exact_gate_up = matrix((3, 32, 64), F32, "int4", 32)
+    down, exact_down = matrix((3, 64, 16), F32, "int4", 16)
+    x, choice = torch.randn(5, 64), route(torch.randn(5, 3), 2, True)
+    stacks = cpu.pack(gate_up), cpu.pack(down)
+
+    with using(cpu.ops):
+        mixed, alone = experts(x, *choice, *stacks, "silu"), linear(x[:, :16], cpu.pack(down[0]))
+
+    assert [isinstance(stack, Packed) for stack in stacks] == [True, False]
+    assert_near(mixed, experts(x, *choice, exact_gate_up, exact_down, "silu"), TOLERANCE[F32])
+    assert_near(alone, linear(x[:, :16], exact_down[0]), TOLERANCE[F32])
+
+
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_routes_match_and_survive_nan(cpu, renormalize):
     logits = torch.randn(9, 37)

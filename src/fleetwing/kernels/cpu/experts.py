@@ -5,10 +5,10 @@ from torch import Tensor
 
 from fleetwing.kernels.cpu.launcher import FLOATS, Launcher, contiguous, indices
 from fleetwing.kernels.cpu.linear import Sorted, block_rows, product
-from fleetwing.kernels.cpu.packing import Packed
+from fleetwing.kernels.cpu.packing import Packed, pack
 from fleetwing.ops.norm import Norm
 from fleetwing.ops.op import REFERENCES
-from fleetwing.ops.quantized import Rows
+from fleetwing.ops.quantized import Rows, dense
 
 
 def route(cpu: Launcher, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
@@ -36,10 +36,11 @@ def experts(
     norm: Norm | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    if not isinstance(gate_up, Packed) or not isinstance(down, Packed):
+    if not isinstance(gate_up, Packed) and not isinstance(down, Packed):
         return REFERENCES["experts"](
             x, ids, weights, gate_up, down, activation, norm=norm, residual=residual
         )
+    gate_up, down = _packed(cpu, gate_up), _packed(cpu, down)
     (tokens, top_k), (count, hidden, _), tile = ids.shape, down.shape, cpu.isa.rows
     choices = tokens * top_k
     # However the tokens are routed, there are no more rows and blocks than these.
@@ -65,3 +66,10 @@ def experts(
         contiguous(None if residual is None else residual.to(x.dtype)), out, top_k, hidden,
     )  # fmt: skip
     return out
+
+
+def _packed(cpu: Launcher, stack: Packed | Rows) -> Packed:
+    """The reference cannot read a packed stack, so its partner is widened for the one call."""
+    packed = stack if isinstance(stack, Packed) else pack(cpu, dense(stack))
+    assert isinstance(packed, Packed)
+    return packed
