@@ -115,7 +115,7 @@ class PrefixTree:
             pool.keep(offered[new])
 
     def _is_useful(self, leaf: Node) -> bool:
-        has_pages = leaf.pages.any(axis=1)
+        has_pages = np.count_nonzero(leaf.pages, axis=1) > 0
         full = [pool.window is None for pool in self.pools]
         return bool(has_pages.any() and has_pages[full].all())
 

@@ -67,13 +67,12 @@ def _project(
     SPAN: tl.constexpr = INPUTS // SPLITS
     block, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
     tile, entry = tl.program_id(1), tl.program_id(2)
-    tokens = tile * TOKENS + tl.arange(0, TOKENS)
+    tokens = (tile * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
     wait_for_inputs(PDL)
     mine = tl.load(slots + tokens, tokens < count, 0) == entry + 1
     if tl.max(mine.to(tl.int32)) > 0:
         outputs = block * ROWS + tl.arange(0, ROWS)
         rows = weights + (entry * OUTPUTS + tl.minimum(outputs, OUTPUTS - 1)).to(tl.int64) * INPUTS
-        tokens = tokens.to(tl.int64)
         y = _masked_product(x + tokens * INPUTS, mine, rows, split * SPAN, SPAN, INPUTS, BLOCK)
         places = tokens[:, None] * OUTPUTS + outputs[None, :]
         mask = mine[:, None] & (outputs < OUTPUTS)[None, :]
@@ -111,7 +110,8 @@ def _add_delta(
     if DEPTH > RANK:
         entries, ranks = first // RANK + i // RANK, i % RANK
     else:
-        entries, ranks = first // RANK + tl.zeros((DEPTH,), tl.int32), first % RANK + i
+        entries = first // RANK + tl.zeros((DEPTH,), tl.int32)
+        ranks = first % RANK // DEPTH * DEPTH + i  # So written, it is known to be aligned.
     values = tl.load(low[:, None] + ranks[None, :], slots[:, None] == entries[None, :] + 1, 0.0)
     places = tl.minimum(entries, ADAPTERS - 1).to(tl.int64) * (OUTPUTS * RANK) + ranks
     block = tl.load(b[:, None] + places[None, :], real[:, None], 0.0)
@@ -155,10 +155,10 @@ def _expand(
     y += tokens.to(tl.int64)[:, None] * OUTPUTS + outputs[None, :]
 
     # Only `low` comes from the kernel just before this one.
-    own = tl.load(slots + tokens, tokens < count, 0)
-    total = tl.load(y, mask, 0.0).to(tl.float32)
+    own = tl.load(slots + tokens, tokens < count, 0, cache_modifier=".cg")
+    total = tl.load(y, mask, 0.0, cache_modifier=".cg").to(tl.float32)
     if GATE is not None:
-        up = tl.load(y + FIRST, mask, 0.0).to(tl.float32)
+        up = tl.load(y + FIRST, mask, 0.0, cache_modifier=".cg").to(tl.float32)
     lowest, highest = tl.min(tl.where(own > 0, own, ADAPTERS + 1)), tl.max(own)
     low += tokens * (PARTS * RANK) + part * RANK
     b += outputs * RANK
@@ -198,7 +198,8 @@ def _launch_project(card: Card, out: Tensor, x: Tensor, slots: Tensor, weights: 
         splits *= 2
     partials = x.new_empty(count, splits, outputs, dtype=torch.float32) if splits > 1 else None
     counters = card.counters(entries * tiles * blocks if splits > 1 else 1)
-    stages = min(4, (card.shared_bytes - 4096) // ((tokens + rows) * block * x.itemsize))
+    # Two programs to a multiprocessor, where a pipeline of two stages allows it.
+    stages = min(max(card.shared_bytes // (2 * (tokens + rows) * block * x.itemsize), 2), 4)
     args = (x, slots, weights, out, count, partials, counters, inputs, outputs)
     grid = (blocks * splits, tiles, entries)
     card.launch(_project, grid, *args, tokens, rows, block, splits, num_stages=stages)

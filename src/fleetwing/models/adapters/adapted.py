@@ -155,6 +155,11 @@ class Adapted(Model):
                 raise ModelError(
                     f"The adapter in {adapter.folder} has changed.", fix="Load it anew."
                 )
+            if adapter.own_vocabulary and not self.config.max_lora_vocabularies:
+                raise ModelError(
+                    "The adapter changes the embedding or the output layer, and there is no room.",
+                    fix="Raise --max-lora-vocabularies.",
+                )
             loaded = read_adapter(folder, self._base)
             if loaded.tables:
                 self._check_vocabulary(loaded)
@@ -165,11 +170,6 @@ class Adapted(Model):
         return self._host[adapter.key]
 
     def _check_vocabulary(self, loaded: Loaded) -> None:
-        if not self.config.max_lora_vocabularies:
-            raise ModelError(
-                "The adapter changes the embedding or the output layer, and there is no room.",
-                fix="Raise --max-lora-vocabularies.",
-            )
         if self._vocabulary.base.head.bias is not None:
             raise ModelError(
                 "An adapter cannot change the vocabulary of a model with logit biases."
