@@ -17,7 +17,6 @@ from fleetwing.models.loader import load_model
 from fleetwing.models.model import Model
 from fleetwing.platforms import Platform
 from fleetwing.runner.memory import CachePlanner
-from fleetwing.runner.offloading import plan_offload, with_offload
 from fleetwing.runner.residence import Residence
 from fleetwing.runner.runner import Runner
 from fleetwing.runner.sampler import scratch_bytes
@@ -42,8 +41,11 @@ def start_runner(
     everyones(None)
     sharers = group.sharers if group else 1
     budget = min(free, int(total * config.cache.gpu_memory_utilization)) // sharers
-    gibibytes = config.parallel.cpu_offload_gb
-    offload = plan_offload(gibibytes, platform) if gibibytes else None
+    offload = None
+    if gibibytes := config.parallel.cpu_offload_gb:
+        from fleetwing.runner.offloading import plan_offload, with_offload
+
+        offload = plan_offload(gibibytes, platform)
 
     with _timed(seconds, "weights"), torch.inference_mode():
         quantization, mesh = config.quantization.quantization, group.mesh if group else ALONE

@@ -40,6 +40,11 @@ class ParallelConfig:
         return self.world_size > 1 or self.distributed_executor_backend == "ray"
 
     def __post_init__(self) -> None:
+        if self.collective_backend and not self.has_workers:
+            raise ConfigError(
+                "--collective-backend is set, but there is only one rank.",
+                fix="Leave it out, or set --tensor-parallel-size or --pipeline-parallel-size.",
+            )
         if self.ray_address and self.distributed_executor_backend != "ray":
             raise ConfigError(
                 "--ray-address is set, but Ray is not in use.",

@@ -20,6 +20,7 @@ from fleetwing.engine.ranks.messages import Seat
 from fleetwing.engine.ranks.worker import Worker
 
 PLACEMENT_TIMEOUT = 60  # Seconds.
+OWN_TOKEN = secrets.token_hex(32)  # For our own clusters. Ray reads a token once in a process.
 
 
 class Actor:
@@ -66,7 +67,14 @@ class RayActors:
             )
         on_gpus, key = device == "cuda", secrets.token_bytes(32)
         self._place(config.parallel, on_gpus)
-        found = ray.get([a.listen.remote(key, not i) for i, a in enumerate(self._actors)])
+        listening = [actor.listen.remote(key, not i) for i, actor in enumerate(self._actors)]
+        try:
+            found = ray.get(listening, timeout=PLACEMENT_TIMEOUT)
+        except ray.exceptions.RayError as error:
+            raise ConfigError(
+                f"Ray cannot start the ranks: {error}",
+                fix="Check that every node has the same Fleetwing, Ray and Python.",
+            ) from None
         hosts, store, workers = [host for host, *_ in found], (found[0][0], found[0][2]), []
         for rank, (host, port, _) in enumerate(found):
             self._actors[rank].run.remote()
@@ -107,9 +115,9 @@ class RayActors:
 
         try:
             ray.init(address, logging_level="warning")
-        except (ConnectionError, ValueError) as error:
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             raise ConfigError(
-                f"There is no Ray cluster at {address}: {error}", fix="Check `ray status`."
+                f"Ray's cluster at {address} cannot be joined: {error}", fix="Check `ray status`."
             ) from None
 
     def _start_own_cluster(self, ranks: int) -> None:
@@ -120,6 +128,7 @@ class RayActors:
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
         ours = {"env_vars": {"HOME": str(Path.home())}}
         quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        quiet["RAY_AUTH_TOKEN"] = os.environ.get("RAY_AUTH_TOKEN") or OWN_TOKEN
         with _environment(HOME=folder, PYTHONPATH=os.pathsep.join(sys.path), **quiet):
             import ray
 

@@ -1,0 +1,127 @@
+"""Real Ray clusters, in network namespaces that have no route to anywhere else."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.server.live import gone, wait_for
+from tests.tiny import prompt
+
+HEAD, OTHER = "10.213.0.1", "10.213.0.2"
+PROMPTS = [prompt(length, length) for length in (3, 19, 45)]
+SMALL = {"dtype": "float32", "device": "cpu", "max_num_batched_tokens": 16, "worker_timeout": 3}
+
+
+class Node:
+    """A namespace, which lasts as long as the process that holds it."""
+
+    def __init__(self, home):
+        self.holder = subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE)
+        self.path = f"/proc/{self.holder.pid}/ns/net"
+        wait_for(lambda: os.readlink(self.path) != os.readlink("/proc/self/ns/net"), 10)
+        self.namespace = os.readlink(self.path)
+        self.env = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
+        self.env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": home, "OMP_NUM_THREADS": "1"}
+        self.home = home
+        self.run("ip", "link", "set", "lo", "up")
+
+    def run(self, *command, **env):
+        with tempfile.TemporaryFile("w+") as log:  # Ray's daemons would hold a pipe open.
+            entered = ["nsenter", f"--net={self.path}", *command]
+            done = subprocess.run(entered, env=self.env | env, stdout=log, stderr=log, timeout=120)
+            log.seek(0)
+            output = log.read()
+        assert done.returncode == 0, output
+        return output
+
+    def start_ray(self, address, *flags):
+        sizes = "--num-cpus=2", "--num-gpus=0", f"--object-store-memory={2**27}"
+        ray = sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"
+        self.run(*ray, f"--node-ip-address={address}", *sizes, *flags, HOME=self.home)
+
+    def drive(self, model, **options):
+        task = json.dumps([str(model.folder), PROMPTS, SMALL | options])
+        output = self.run(sys.executable, str(Path(__file__).with_name("ray_driver.py")), task)
+        return json.loads(output.partition("report:")[2].splitlines()[0])
+
+    def processes(self):
+        """Whatever is in this namespace was started by this test."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(OSError):
+                if os.readlink(f"/proc/{process.pid}/ns/net") == self.namespace:
+                    found.append(process)
+        return [process for process in found if not gone(process)]
+
+    def close(self):
+        while processes := self.processes():
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self.holder.communicate()
+
+
+@pytest.fixture
+def node():
+    pytest.importorskip("ray")
+    tools = all(map(shutil.which, ("ip", "nsenter", "unshare")))
+    if not (tools and subprocess.run(["unshare", "--net", "true"]).returncode == 0):
+        assert not os.environ.get("CI"), "CI must be able to make network namespaces"
+        pytest.skip("network namespaces need root, iproute2 and util-linux")
+    # A socket's path must be short.
+    with tempfile.TemporaryDirectory(dir="/tmp") as home, contextlib.ExitStack() as stack:
+        # With this in its home, Ray does not look for a cloud's metadata service.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        yield lambda: stack.enter_context(contextlib.closing(Node(home)))
+
+
+def assert_right_and_supervised(model, report, nodes):
+    for tokens, reply in zip(PROMPTS, report["tokens"], strict=True):
+        assert len(reply) == 8
+        assert model.logits(tokens + reply)[len(tokens) - 1 : -1].argmax(-1).tolist() == reply
+    rank, host = len(report["pids"]) - 1, report["hosts"][-1]
+    assert report["error"] == f"Rank {rank}, on {host}, has not answered for 3 seconds."
+    assert report["seconds"] < 15
+    wait_for(lambda: not {p.pid for n in nodes for p in n.processes()} & set(report["pids"]), 30)
+
+
+def test_two_nodes_each_keep_a_whole_stage(tiny_llama, node):
+    head, other = node(), node()
+    pair = "wire", "type", "veth", "peer", "name", "wire", "netns", str(other.holder.pid)
+    head.run("ip", "link", "add", *pair)
+    token = secrets.token_hex(32)
+    for one, address in ((head, HEAD), (other, OTHER)):
+        one.env["RAY_AUTH_TOKEN"] = token
+        one.run("ip", "address", "add", f"{address}/24", "dev", "wire")
+        one.run("ip", "link", "set", "wire", "up")
+    head.start_ray(HEAD, "--head", "--port=6379", "--include-dashboard=false")
+    other.start_ray(OTHER, f"--address={HEAD}:6379")
+
+    sizes = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    report = head.drive(tiny_llama, ray_address=f"{HEAD}:6379", **sizes)
+
+    assert report["hosts"] in ([HEAD, HEAD, OTHER, OTHER], [OTHER, OTHER, HEAD, HEAD])
+    assert_right_and_supervised(tiny_llama, report, [head, other])
+
+
+def test_without_a_cluster_one_is_started_on_loopback_and_ended(tiny_llama, node):
+    alone = node()
+    pair = "wire", "type", "veth", "peer", "name", "unplugged"  # An address to be tempted by.
+    alone.run("ip", "link", "add", *pair)
+    alone.run("ip", "address", "add", f"{HEAD}/24", "dev", "wire")
+    alone.run("ip", "link", "set", "wire", "up")
+
+    report = alone.drive(tiny_llama, tensor_parallel_size=2)
+
+    assert report["listening"] == ["127.0.0.1"]
+    assert_right_and_supervised(tiny_llama, report, [alone])
+    wait_for(lambda: [p.pid for p in alone.processes()] == [alone.holder.pid], 30)
