@@ -29,6 +29,8 @@ FAIL, HANG = "<|python_tag|>", "[ARGS]"  # In a script: fail here, or go no furt
 
 
 class ScriptedEngine:
+    workers = None
+
     def __init__(self, tokenizer):
         self.tokenizer, self.scripts, self.requests = tokenizer, {}, []
         self.default = "Hello."

@@ -19,6 +19,7 @@ from fleetwing.kernels.cuda.card import (
 )
 
 FEW_TOKENS = 512  # Up to here a tile may well hold every adapter.
+CAPTURED_TOKENS = 2048  # Larger steps share one variant, since start-up rehearses only one.
 DEPTH = 128  # The most ranks in one product.
 OUTPUT_BLOCK = 64
 
@@ -189,7 +190,7 @@ def _launch_project(card: Card, out: Tensor, x: Tensor, slots: Tensor, weights: 
     block = min(256 // x.itemsize, max(power_of_two(inputs), 16))
     blocks, tiles = ceil_div(outputs, rows), ceil_div(count, tokens)
     # Share out the inputs until the programs that have work fill the card.
-    most = power_of_two(count)
+    most = power_of_two(count) if count <= CAPTURED_TOKENS else 4 * CAPTURED_TOKENS
     busy = blocks * ceil_div(most, tokens) * (min(entries, most) if most <= FEW_TOKENS else 1)
     splits = 1
     while (
