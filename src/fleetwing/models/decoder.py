@@ -82,8 +82,9 @@ class Decoder(Model):
         )
         own = mesh.layers(len(spec.layers))
         ropes = {i: spec.layers[i].attention.rope for i in own}
-        tables = {r: rope_table(r, max_length, weights.device) for r in set(ropes.values()) if r}
-        blocks = {i: Block(weights, spec, i, i - own[0], r and tables[r]) for i, r in ropes.items()}
+        kinds = set(ropes.values())
+        tables = {r: rope_table(r, max_length, weights.device) if r else None for r in kinds}
+        blocks = {i: Block(weights, spec, i, i - own[0], tables[r]) for i, r in ropes.items()}
         self.blocks = nn.ModuleList(blocks.get(i) or Placeholder() for i in range(len(spec.layers)))
         self.norm = make_input_norm(weights, "model.norm", spec.hidden_size, spec.norm)
         self.cache_specs = [block.attention.cache_spec for block in blocks.values()]

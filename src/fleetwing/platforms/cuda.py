@@ -37,7 +37,7 @@ class CudaPlatform(Platform):
 
         from fleetwing.kernels.cuda import Card, twins
 
-        shared = card.shared_memory_per_block_optin
+        shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
         self.card = Card(
             self.device, card.multi_processor_count, shared, hopper and card.major == 9
         )

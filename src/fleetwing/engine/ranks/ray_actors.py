@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import logging
 import os
 import secrets
 import shutil
@@ -114,7 +115,7 @@ class RayActors:
         import ray
 
         try:
-            ray.init(address, logging_level="warning")
+            ray.init(address, logging_level=logging.WARNING)
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             raise ConfigError(
                 f"Ray's cluster at {address} cannot be joined: {error}", fix="Check `ray status`."
@@ -137,7 +138,7 @@ class RayActors:
                 num_cpus=ranks,
                 object_store_memory=2**27,
                 include_dashboard=False,
-                logging_level="warning",
+                logging_level=logging.WARNING,
                 runtime_env=ours,
             )
 
