@@ -9,6 +9,7 @@ from fleetwing import LLM, AsyncLLM, LoRARequest, RequestError, SamplingParams
 from fleetwing.cli.flags import spread_lora_modules
 from tests.adapters.tuned import Tuned, save_adapter
 from tests.server.live import live_server, tiny_model
+from tests.server.scripted import scripted_server
 from tests.text import kit
 
 GREEDY = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True)
@@ -167,6 +168,14 @@ def test_the_server_lists_selects_loads_and_unloads(base, plain, wordy, tmp_path
         assert [load(name, plain.folder).status_code for name in ("base", "wordy")] == [400, 400]
         unloads = [post("/v1/unload_lora_adapter", lora_name="wordy") for _ in range(2)]
         assert [reply.status_code for reply in (*unloads, complete("wordy"))] == [200, 404, 404]
+
+
+def test_the_routes_that_load_adapters_exist_only_behind_their_flag(tmp_path):
+    with scripted_server(tmp_path) as scripted:
+        for path in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"):
+            reply = scripted.http.post(path, json={"lora_name": "a"})
+
+            assert reply.status_code == 404 and f"POST {path}" in reply.text
 
 
 def test_one_flag_takes_several_modules():

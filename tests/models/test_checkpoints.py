@@ -86,7 +86,7 @@ def test_a_bin_file_that_holds_objects_is_refused(copy):
         ({UP: None}, f"missing: {UP}"),
         ({"model.extra.weight": torch.ones(2)}, "unexpected: model.extra.weight"),
         ({UP: torch.ones(95, 64)}, rf"{UP} is \[95, 64\] but should be \[96, 64\]"),
-        ({UP: torch.ones(96, 64, dtype=torch.int8)}, f"{UP} holds I8 values"),
+        ({UP: torch.ones(96, 64, dtype=torch.int8)}, f"{UP} holds int8 values"),
     ],
 )
 def test_tensors_that_disagree_with_the_config(copy, change, message):
