@@ -11,7 +11,7 @@ serve: $(VENV)/.installed
 	$(BIN)/fleetwing serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
 test: lint
-	$(PY) -m pytest --ignore tests/gpu $(ARGS)
+	$(PY) -m pytest --ignore tests/gpu --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .

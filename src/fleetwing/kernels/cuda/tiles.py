@@ -61,7 +61,7 @@ def quantized_tile(card: Card, tokens: int, weight: Quantized, itemsize: int) ->
         return tile and tile._replace(block=2 * tile.block, fp8=True)
     if tokens > 256:
         return None
-    tile = Tile(min(max(tokens, 16), 64), 64, 128 if itemsize == 2 else 64, 4, 4)
+    tile = Tile(min(max(tokens, 16), 64), 64, 128 if itemsize == 2 else 32, 4, 4)
     if tokens <= 64:
         tile = _spread(card, tile, rows, inputs, waves=2)
     return fit(card, tile, itemsize)
@@ -126,7 +126,9 @@ def piece_tile(streamed: bool, rows: int, dim: int, itemsize: int) -> Tile:
 
 def prompt_tile(card: Card, rows: int, dim: int, itemsize: int) -> Tile:
     """For a tile's attention. `block` counts keys."""
-    block = max(min(16384 // (dim * itemsize), 64), 16)
+    if itemsize == 4:  # Without tensor cores a product is unrolled, and large ones compile slowly.
+        return Tile(1, rows, 16, 8, 1)
+    block = max(min(8192 // dim, 64), 16)
     # Looking up the slots takes half of the stages, so five of them hold two blocks.
     roomy = card.shared_bytes >= (rows + 7 * block) * dim * itemsize
     warps = 8 if rows * dim >= 16384 else 4
