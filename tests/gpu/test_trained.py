@@ -1,6 +1,5 @@
 """Real text through trained weights, whose outliers random ones lack."""
 
-
 import pytest
 
 from fleetwing import LLM, SamplingParams
