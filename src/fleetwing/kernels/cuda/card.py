@@ -81,13 +81,15 @@ class Card:
                 with triton.AsyncCompileMode(pool):
                     yield
                 ready = {k.result() if hasattr(k, "result") else k for k in kernels}
-                list(pool.map(self._load, ready))
+                list(pool.map(_build_launcher, ready))
         finally:
             self._compiling = None
 
-    def _load(self, kernel: Any) -> object:
-        with torch.cuda.device(self.device):
-            return kernel.run  # Reading this builds the launcher, and loads the code.
+
+def _build_launcher(kernel: Any) -> None:
+    """Get a kernel's launcher into Triton's disk cache, and drop it. All launchers are modules of
+    one name, so threads that load them at once may get each other's. The first launch loads it."""
+    triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
 
 def power_of_two(n: int) -> int:
