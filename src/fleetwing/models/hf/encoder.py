@@ -1,7 +1,6 @@
 """Stands between a vision model and its own image encoder, to count and to remember."""
 
 from collections import OrderedDict
-from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -69,8 +68,11 @@ class ImageEncoder:
         self.encoded += 1
         held = output
         if hasattr(output, "pooler_output"):
-            held = vars(output) | dict.fromkeys(UNUSED)
-            output = SimpleNamespace(**held)
+            # The model may call any method of its output class, so the output itself is kept.
+            for name in UNUSED:
+                if isinstance(output, dict) and name in output:
+                    output[name] = None
+            held = vars(output)
         return output, sum(x.nbytes for x in tree_leaves(held) if isinstance(x, Tensor))
 
 

@@ -17,7 +17,7 @@ from fleetwing.models.hf.skeleton import HfModel, any_length, set_attention, tex
 from fleetwing.models.model import Model
 
 log = logging.getLogger(__name__)
-CACHE_NAMES = ("past_key_values", "cache_params", "state")
+CACHE_NAMES = ("past_key_values", "cache_params", "state", "cache")
 TRIAL = [3, 9, 4, 7, 5, 8]
 
 
