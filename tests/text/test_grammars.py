@@ -198,3 +198,18 @@ def test_masks_of_many_rows_and_removal_while_compiling(plain):
     assert sorted(ready) == list(range(1, 8)) and 8 not in grammars
     bits = np.unpackbits(grammars.masks(sorted(ready)).view(np.uint8), axis=1, bitorder="little")
     assert np.nonzero(bits)[1].tolist() == plain.tokenizer.encode("abcdefg")
+
+
+@pytest.mark.parametrize(("quick", "compiles"), [(float("inf"), 3), (0, 1)])
+def test_only_a_slow_grammar_is_shared_among_requests(tmp_path, monkeypatch, quick, compiles):
+    model, seen = Model(tmp_path), []
+    compile_ = model.grammars._compiler.matcher
+    monkeypatch.setattr("fleetwing.engine.grammars._QUICK", quick)
+    monkeypatch.setattr(
+        model.grammars._compiler, "matcher", lambda g: seen.append(g) or compile_(g)
+    )
+
+    verdicts = [model.accepts('start: "yes" | "no"', text) for text in ("yes", "maybe", "no")]
+
+    assert verdicts == [True, False, True]
+    assert len(seen) == compiles

@@ -2,9 +2,10 @@
 
 import queue
 import threading
+import time
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,14 @@ if TYPE_CHECKING:
 
 _CACHED_GRAMMARS = 32
 _FEW_ROWS = 4  # Up to here, waking the thread pool costs more than the masks do.
+# Copies of a matcher share a lock, so their masks are made in turn. Each request therefore compiles
+# its own, unless the grammar takes more seconds than this.
+_QUICK = 0.02
+
+
+class _Compiled(NamedTuple):
+    matcher: "LLMatcher"
+    seconds: float
 
 
 class Grammars:
@@ -28,9 +37,9 @@ class Grammars:
         self._compiler = _Compiler(config, vocab_size)
         self._words = -(-vocab_size // 32)
         self._pool = ThreadPoolExecutor(4, thread_name_prefix="grammar")
-        self._compiled: OrderedDict[str, Future[LLMatcher]] = OrderedDict()  # Oldest first.
-        self._pending: dict[int, Future[LLMatcher]] = {}
-        self._done: queue.SimpleQueue[tuple[Request, Future[LLMatcher]]] = queue.SimpleQueue()
+        self._compiled: OrderedDict[str, Future[_Compiled]] = OrderedDict()  # Oldest first.
+        self._pending: dict[int, Future[_Compiled]] = {}
+        self._done: queue.SimpleQueue[tuple[Request, Future[_Compiled]]] = queue.SimpleQueue()
         self._matchers: dict[int, LLMatcher] = {}
 
     @property
@@ -49,7 +58,10 @@ class Grammars:
         future = self._compiled.pop(request.grammar, None)
         if future is None or future.cancelled():
             future = self._pool.submit(self._compiler.matcher, request.grammar)
-        self._compiled[request.grammar] = self._pending[request.id] = future
+        self._compiled[request.grammar] = future
+        if future.done() and not future.exception() and future.result().seconds < _QUICK:
+            future = self._pool.submit(self._compiler.matcher, request.grammar)
+        self._pending[request.id] = future
         if len(self._compiled) > _CACHED_GRAMMARS:
             self._compiled.popitem(last=False)
         future.add_done_callback(lambda done: self._done.put((request, done)))
@@ -66,7 +78,7 @@ class Grammars:
                 continue  # Removed while it compiled.
             del self._pending[request.id]
             if (error := future.exception()) is None:
-                self._matchers[request.id] = future.result().deep_copy()
+                self._matchers[request.id] = future.result().matcher.deep_copy()
             results.append((request, None if error is None else str(error)))
         return results
 
@@ -133,16 +145,17 @@ class _Compiler:
             raise RequestError(self._vocabulary)
         return self._vocabulary
 
-    def matcher(self, grammar: str) -> "LLMatcher":
+    def matcher(self, grammar: str) -> _Compiled:
         from llguidance import LLMatcher, LLParserLimits
 
         vocabulary = self._load()
+        start = time.thread_time()
         limits = LLParserLimits(verbose_errors=False)  # Verbose ones quote the output.
         matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # Some faults show only here, and the first mask is the dearest.
         if matcher.is_error():
             raise RequestError(_failure(matcher))
-        return matcher
+        return _Compiled(matcher, time.thread_time() - start)
 
 
 def _failure(matcher: "LLMatcher") -> str:
