@@ -13,6 +13,18 @@ class CacheSpec:
 
 
 @dataclass(frozen=True)
+class StateSpec:
+    """A recurrent layer keeps one state for a whole prefix, however long that is."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # Of its convolution, which remembers one input fewer.
+    dtype: str  # Of those inputs. The rest is float32.
+
+
+@dataclass(frozen=True)
 class PoolSpec:
     """A group's pool, as the scheduler sees it."""
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fleetwing.ops.attention import CacheView, Layout
 from fleetwing.ops.quantized import Rows
+from fleetwing.ops.recurrent import State, StateView
 
 
 @dataclass(frozen=True)
@@ -19,3 +20,6 @@ class Batch:
     caches: Sequence[tuple[Rows, CacheView]]  # In the order of the model's `cache_specs`.
     keep: Tensor | None  # The tokens whose hidden states are wanted; None is all.
     layout: Layout | None  # None while a step is being captured, since its replays will differ.
+    states: Sequence[tuple[State, StateView]] = ()  # In the order of the model's `state_specs`.
+    # For a prediction head: what was handed on for the token before each of `ids`.
+    previous: Tensor | None = None

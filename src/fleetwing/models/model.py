@@ -1,12 +1,13 @@
 """What a runner needs of a model, whichever path built it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from fleetwing.core.cache import CacheSpec
+from fleetwing.core.cache import CacheSpec, StateSpec
 from fleetwing.core.request import Request
 from fleetwing.layers.batch import Batch
 from fleetwing.ops.attention import Layout
@@ -26,6 +27,7 @@ class Model(nn.Module, ABC):
     offload: "Offload | None" = None  # Has the weights that are not.
     source: "Source"  # Set by its loader.
     cache_specs: list[CacheSpec]  # One for each layer that keeps KV in our pools.
+    state_specs: Sequence[StateSpec] = ()  # One for each recurrent layer.
     accepts_images = False
     capturable = True  # `forward` and `logits` can be captured and replayed.
 

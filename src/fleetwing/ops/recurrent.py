@@ -1,0 +1,70 @@
+"""How a step reads and writes the states of recurrent layers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fleetwing.core.cache import StateSpec
+from fleetwing.ops.op import op
+
+
+@dataclass(frozen=True)
+class Runs:
+    """A step's runs, on the host. Run i is counts[i] tokens of one request, from offsets[i] on.
+
+    It begins with the state in slot sources[i], or with zeros if that is 0. Its last token always
+    saves a state, and any other may. A run may save over its own source; beyond that, no slot is
+    written twice in a step, or both written and read. Many runs may read one slot.
+    """
+
+    offsets: np.ndarray
+    counts: np.ndarray
+    sources: np.ndarray
+    saves: np.ndarray  # [tokens]: the slot that gets the state after this token, or 0 for none.
+    tokens: int  # With padding, which belongs to no run.
+    max_runs: int  # The most runs that a step of this many tokens can have.
+    plain: bool  # Every run is one token and its drafts, if it has any.
+
+
+class State(NamedTuple):
+    """One layer's states. Slots that were never written may hold NaN."""
+
+    matrices: Tensor  # [slots, value_heads, value_dim, key_dim], in float32.
+    inputs: Tensor  # [slots, taps - 1, channels]: the convolution's last ones, oldest first.
+
+
+class StateView(NamedTuple):
+    """One step's way into the states."""
+
+    spec: StateSpec
+    plan: Tensor  # From `plan_recurrence`.
+    max_runs: int
+    plain: bool
+
+
+def empty_state(spec: StateSpec, slots: int, device: torch.device) -> State:
+    channels = 2 * spec.key_heads * spec.key_dim + spec.value_heads * spec.value_dim
+    return State(
+        torch.empty(slots, spec.value_heads, spec.value_dim, spec.key_dim, device=device),
+        torch.empty(
+            slots, spec.taps - 1, channels, dtype=getattr(torch, spec.dtype), device=device
+        ),
+    )
+
+
+def state_bytes(spec: StateSpec) -> int:
+    return sum(part.nbytes for part in empty_state(spec, 1, torch.device("meta")))
+
+
+@op
+def plan_recurrence(runs: Runs, spec: StateSpec) -> np.ndarray:
+    """Lay out the recurrent ops' work, as int32. A platform replaces them all, or none.
+
+    Steps are captured, so the size may depend on nothing in `runs` but its last three fields.
+    """
+    table = np.zeros((runs.max_runs, 3), np.int32)
+    table[: len(runs.counts)] = np.stack([runs.offsets, runs.counts, runs.sources], axis=1)
+    return np.concatenate([table.ravel(), runs.saves], dtype=np.int32)
