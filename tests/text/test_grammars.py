@@ -213,3 +213,31 @@ def test_only_a_slow_grammar_is_shared_among_requests(tmp_path, monkeypatch, qui
 
     assert verdicts == [True, False, True]
     assert len(seen) == compiles
+
+
+@pytest.mark.parametrize(
+    ("grammar", "drafts", "count"),
+    [
+        ("start: /[ab]{2,9}c/", "abba", 4),
+        ("start: /[ab]{2,9}c/", "abxa", 2),
+        ("start: /[ab]{2,9}c/", "c", 0),
+        ("start: /[ab]{2,9}c/", "abca", 3),
+        ("start: /[ab]{2,9}c/", f"abc{kit.END}", 3),
+        ("start: /[ab]*/", f"a{kit.END}b", 1),
+        ('start: x "c"\nx[max_tokens=2]: /[ab]*/', "abb", 2),  # This one cannot be rolled back.
+    ],
+)
+def test_drafts_get_the_masks_that_single_steps_would(plain, grammar, drafts, count):
+    grammars, drafts = plain.grammars, plain.tokenizer.encode(drafts)
+    grammars.add(Request(20, [1], 1, grammar='start: "z"'))
+    grammars.ready(30)
+    assert plain.start(grammar) is None
+
+    assert grammars.allowed(0, drafts) == count
+    masks = grammars.masks([0, 20], {0: drafts[:count], 20: []})
+
+    expected = [grammars.masks([0])]
+    for token in drafts[:count]:
+        assert grammars.advance(0, token) is None
+        expected.append(grammars.masks([0]))
+    assert np.array_equal(masks, np.concatenate([*expected, grammars.masks([20])]))

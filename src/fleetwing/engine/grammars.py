@@ -4,7 +4,9 @@ import queue
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -82,17 +84,41 @@ class Grammars:
             results.append((request, None if error is None else str(error)))
         return results
 
-    def masks(self, request_ids: list[int]) -> np.ndarray:
-        """int32 [requests, ceil(vocabulary / 32)], with a bit set for each allowed token."""
-        from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
+    def allowed(self, request_id: int, drafts: list[int]) -> int:
+        """How many leading drafts the grammar accepts. They end before any end token."""
+        end_ids = self._compiler.end_ids
+        drafts = list(takewhile(lambda token: token not in end_ids, drafts))
+        return self._matchers[request_id].deep_copy().try_consume_tokens(drafts) if drafts else 0
 
-        masks = np.empty((len(request_ids), self._compiler.words), np.int32)
-        rows = [(self._matchers[request_id], row) for row, request_id in enumerate(request_ids)]
-        if len(rows) > _FEW_ROWS:
-            fill_next_token_bitmask_par(self._compiler.executor, rows, masks)
+    def masks(
+        self, request_ids: list[int], drafts: Mapping[int, list[int]] | None = None
+    ) -> np.ndarray:
+        """int32 [rows, ceil(vocabulary / 32)], with a bit set for each allowed token.
+
+        A request has a row before each of its drafts, which must be `allowed`, and one more.
+        """
+        from llguidance import numpy as fill
+
+        plain, drafted, rows = [], [], 0
+        for request_id in request_ids:
+            matcher = self._matchers[request_id]
+            if ahead := drafts.get(request_id) if drafts else None:
+                # On a copy, since not every grammar can be rolled back.
+                drafted.append((matcher.deep_copy(), rows, ahead))
+                rows += len(ahead)
+            else:
+                plain.append((matcher, rows))
+            rows += 1
+        masks = np.empty((rows, self._compiler.words), np.int32)
+        if len(plain) > _FEW_ROWS:
+            fill.fill_next_token_bitmask_par(self._compiler.executor, plain, masks)
         else:
-            for matcher, row in rows:
-                fill_next_token_bitmask(matcher, masks, row)
+            for matcher, row in plain:
+                fill.fill_next_token_bitmask(matcher, masks, row)
+        if drafted:
+            fill.fill_next_token_bitmask_par_with_draft_tokens(
+                self._compiler.executor, drafted, masks
+            )
         return np.ascontiguousarray(masks[:, : self._words])
 
     def advance(self, request_id: int, token: int) -> str | None:
