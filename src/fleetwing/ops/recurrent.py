@@ -33,7 +33,9 @@ class State(NamedTuple):
     """One layer's states. Slots that were never written may hold NaN."""
 
     matrices: Tensor  # [slots, value_heads, value_dim, key_dim], in float32.
-    inputs: Tensor  # [slots, taps - 1, channels]: the convolution's last ones, oldest first.
+    # [slots, value_heads, taps - 1, query | key | value]: the convolution's last ones, oldest
+    # first. Heads that share a key each keep a copy, so none can overwrite what another reads.
+    inputs: Tensor
 
 
 class StateView(NamedTuple):
@@ -46,12 +48,11 @@ class StateView(NamedTuple):
 
 
 def empty_state(spec: StateSpec, slots: int, device: torch.device) -> State:
-    channels = 2 * spec.key_heads * spec.key_dim + spec.value_heads * spec.value_dim
+    heads, width = spec.value_heads, 2 * spec.key_dim + spec.value_dim
+    dtype = getattr(torch, spec.dtype)
     return State(
-        torch.empty(slots, spec.value_heads, spec.value_dim, spec.key_dim, device=device),
-        torch.empty(
-            slots, spec.taps - 1, channels, dtype=getattr(torch, spec.dtype), device=device
-        ),
+        torch.empty(slots, heads, spec.value_dim, spec.key_dim, dtype=torch.float32, device=device),
+        torch.empty(slots, heads, spec.taps - 1, width, dtype=dtype, device=device),
     )
 
 

@@ -9,14 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fleetwing.core.cache import CacheSpec
+from fleetwing.core.cache import CacheSpec, StateSpec
 from fleetwing.core.request import Sampling
 from fleetwing.ops import activation, experts, logits, lora, pointwise, rope, sampling, table
 from fleetwing.ops.attention import CacheView, Layout, attend, plan_attention
 from fleetwing.ops.cache import empty_cache
+from fleetwing.ops.delta import DeltaWeights, gated_delta
 from fleetwing.ops.linear import linear
 from fleetwing.ops.masked_attention import attend_masked
 from fleetwing.ops.norm import Norm, rms_norm
+from fleetwing.ops.recurrent import Runs, StateView, empty_state, plan_recurrence
 from fleetwing.ops.sink_attention import attend_with_sinks
 from fleetwing.runner.table import encode_settings
 
@@ -138,6 +140,23 @@ def _store_kv(k: Inputs) -> Call:
     return _changing(cache, partial(rope.store_kv, keys, values, cache, k.picks(CONTEXT)))
 
 
+def _gated_delta(k: Inputs) -> Call:
+    """One run, which saves a state on its way, and its last one over its source."""
+    spec = StateSpec(KV_HEADS, HEADS, HEAD_DIM, HEAD_DIM, 4, k.spec().dtype)
+    channels, state = (2 * KV_HEADS + HEADS) * HEAD_DIM, empty_state(spec, 3, k.device)
+    for part in state:
+        part.copy_(k.floats(*part.shape))
+    saves = np.zeros(k.tokens, np.int32)
+    saves[k.tokens // 2], saves[-1] = 2, 1
+    offsets, counts, sources = np.array([[0], [k.tokens], [1]], np.int32)
+    runs = Runs(offsets, counts, sources, saves, k.tokens, 1, k.tokens == 1)
+    view = StateView(spec, k.ints(plan_recurrence(runs, spec)), 1, runs.plain)
+    log_rates, step_bias = k.floats(2, HEADS, dtype=torch.float32) - 1
+    weights = DeltaWeights(k.floats(4, channels), log_rates, step_bias, k.floats(HEAD_DIM), 1e-6)
+    x, gates = k.rows(channels + HEADS * HEAD_DIM), k.rows(2 * HEADS)
+    return lambda: (gated_delta(x, gates, weights, state, view), *state)
+
+
 def _sample(k: Inputs) -> Call:
     wanted = [Sampling(i % 2, top_k=i % 3 * 20, seed=i) for i in range(1, k.tokens + 1)]
     settings = k.ints([encode_settings(one, VOCAB) for one in wanted])
@@ -200,6 +219,7 @@ CASES: dict[str, Callable[[Inputs], Call]] = {
     "empty_cache": _store_kv,  # A layout shows only in what is stored there.
     "experts": _experts,
     "gated": lambda k: partial(activation.gated, k.rows(), "silu"),
+    "gated_delta": _gated_delta,
     "layer_norm": lambda k: partial(
         pointwise.layer_norm, k.rows(), k.floats(HIDDEN), k.floats(HIDDEN), 1e-5
     ),
@@ -209,6 +229,7 @@ CASES: dict[str, Callable[[Inputs], Call]] = {
     "own_logits": _own_logits,
     "penalize": _penalize,
     "plan_attention": _attend,  # A plan is its platform's own, and shows only in the result.
+    "plan_recurrence": _gated_delta,
     "rms_norm": lambda k: partial(rms_norm, k.rows(), k.norm()),
     "rope_and_store": _rope_and_store,
     "route": _route,
