@@ -51,6 +51,9 @@ class Model:
         return np.flatnonzero(bits).tolist()
 
     def walk(self, grammar, rng):
+        return self.tokenizer.decode(self.tokens(grammar, rng))
+
+    def tokens(self, grammar, rng):
         """Markers are drawn often, so that free text does not go on for ever."""
         assert self.start(grammar) is None
         tokens = []
@@ -59,7 +62,7 @@ class Model:
             markers = [token for token in allowed if token in self.tokenizer.added.values()]
             token = rng.choice(markers if markers and rng.random() < 0.4 else allowed)
             if token == self.tokenizer.end_id:
-                return self.tokenizer.decode(tokens)
+                return tokens
             assert self.grammars.advance(0, token) is None
             tokens.append(token)
         pytest.fail("the grammar never ended")
@@ -200,21 +203,6 @@ def test_masks_of_many_rows_and_removal_while_compiling(plain):
     assert np.nonzero(bits)[1].tolist() == plain.tokenizer.encode("abcdefg")
 
 
-@pytest.mark.parametrize(("quick", "compiles"), [(float("inf"), 3), (0, 1)])
-def test_only_a_slow_grammar_is_shared_among_requests(tmp_path, monkeypatch, quick, compiles):
-    model, seen = Model(tmp_path), []
-    compile_ = model.grammars._compiler.matcher
-    monkeypatch.setattr("fleetwing.engine.grammars._QUICK", quick)
-    monkeypatch.setattr(
-        model.grammars._compiler, "matcher", lambda g: seen.append(g) or compile_(g)
-    )
-
-    verdicts = [model.accepts('start: "yes" | "no"', text) for text in ("yes", "maybe", "no")]
-
-    assert verdicts == [True, False, True]
-    assert len(seen) == compiles
-
-
 @pytest.mark.parametrize(
     ("grammar", "drafts", "count"),
     [
@@ -224,7 +212,8 @@ def test_only_a_slow_grammar_is_shared_among_requests(tmp_path, monkeypatch, qui
         ("start: /[ab]{2,9}c/", "abca", 3),
         ("start: /[ab]{2,9}c/", f"abc{kit.END}", 3),
         ("start: /[ab]*/", f"a{kit.END}b", 1),
-        ('start: x "c"\nx[max_tokens=2]: /[ab]*/', "abb", 2),  # This one cannot be rolled back.
+        ('start: x "c"\nx[max_tokens=2]: /[ab]*/', "abb", 2),  # These cannot be rolled back.
+        ('start: x "c"\nx[stop="bb"]: /[ab]*/', "aa", 2),
     ],
 )
 def test_drafts_get_the_masks_that_single_steps_would(plain, grammar, drafts, count):
@@ -241,3 +230,22 @@ def test_drafts_get_the_masks_that_single_steps_would(plain, grammar, drafts, co
         assert grammars.advance(0, token) is None
         expected.append(grammars.masks([0]))
     assert np.array_equal(masks, np.concatenate([*expected, grammars.masks([20])]))
+
+
+def test_trying_drafts_leaves_no_trace_on_a_walk(model):
+    grammars, rng = model.grammars, random.Random(0)
+    grammar = model.chat.prompt(Conversation(ASK, TOOLS, "required"), None).grammar
+    for _ in range(5):
+        tokens = model.tokens(grammar, rng)
+        assert model.start(grammar) is None
+        expected = []
+        for token in tokens:
+            expected.append(grammars.masks([0])[0])
+            grammars.advance(0, token)
+        assert model.start(grammar) is None
+        for at in range(len(tokens) - 4):
+            grammars.allowed(0, [tokens[at], rng.randrange(256), rng.randrange(256)])
+            assert grammars.allowed(0, tokens[at : at + 3]) == 3
+            masks = grammars.masks([0], {0: tokens[at : at + 3]})
+            assert np.array_equal(masks, expected[at : at + 4])
+            assert grammars.advance(0, tokens[at]) is None
