@@ -36,6 +36,7 @@ class ChatFormat:
 
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, config: TextConfig) -> None:
         self._template, self._added = template, tokenizer.added
+        self._special = tokenizer.special_ids
         self._auto_allowed = config.enable_auto_tool_choice
         named = config.tool_call_parser
         if named is None and config.reasoning_parser == "openai_gptoss":
@@ -73,17 +74,23 @@ class ChatFormat:
         calls = self.calls if allowed or self.calls.owns_reasoning else None
         parallel = chat.parallel_tool_calls and mode != "named"
 
-        grammar = None
-        if constraint or mode in ("required", "named") or any(tool.strict for tool in allowed):
-            lark = Lark(self._added)
+        budget = self._budget(chat) if thinking or self._opens_reasoning(chat) else None
+
+        grammar, lark = None, Lark(self._added, self._special)
+        forced = constraint or mode in ("required", "named") or any(t.strict for t in allowed)
+        if forced or (budget is not None and self.calls.owns_reasoning):
             answer = None
             if mode in ("none", "auto"):
                 answer = lark.constraint(constraint, "response_format") if constraint else "TEXT"
             rules = {tool.name: _arguments(lark, tool, tools.index(tool), mode) for tool in allowed}
-            start = self.calls.grammar(lark, rules, parallel=parallel, answer=answer)
+            start = self.calls.lead_grammar(lark, budget)
+            start += self.calls.grammar(lark, rules, parallel=parallel, answer=answer)
             if thinking:
-                start = thinking.grammar(lark, state == "inside", start)
+                start = thinking.grammar(lark, state == "inside", start, budget)
             grammar = lark.finish(start)
+        elif thinking and budget is not None:
+            opener = calls.opener if calls else ""
+            grammar = lark.finish(thinking.budget_grammar(lark, state == "inside", opener, budget))
 
         markers = [*(calls.markers if calls else ())]
         markers += [thinking.open, thinking.close] if thinking else []
@@ -100,6 +107,16 @@ class ChatFormat:
             self._ids(markers),
             self._ids(banned),
         )
+
+    def _opens_reasoning(self, chat: Conversation) -> bool:
+        return self.calls.owns_reasoning and not chat.continue_final_message
+
+    def _budget(self, chat: Conversation) -> int | None:
+        """A template without a switch for reasoning has it switched off by force."""
+        off = chat.template_kwargs.get("enable_thinking") is False
+        if off and "enable_thinking" not in self._template.source:
+            return 0
+        return chat.reasoning_budget
 
     def _ids(self, markers: list[str]) -> frozenset[int]:
         return frozenset(self._added[marker] for marker in markers if marker in self._added)

@@ -13,6 +13,7 @@ Message = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+_UNSHOWN = ("strict", "allowed_callers")
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -27,6 +28,7 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_budget: int | None = None  # Tokens, after which the reasoning is closed by force.
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ def read_messages(messages: Any) -> tuple[list[Message], list[Any]]:
         if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
             raise _invalid(f"{where}.role", f"one of {', '.join(_ROLES)}")
         role, content = given["role"], given.get("content")
+        if role == "assistant" and not content and given.get("refusal") is not None:
+            content = given["refusal"]
         if content is None and role not in ("assistant", "tool"):
             raise _invalid(f"{where}.content", "a string or a list of parts")
         for key in ("audio", "function_call"):
@@ -132,13 +136,19 @@ def read_tools(tools: Any) -> list[Tool]:
             raise _invalid(f"{where}.function.parameters", "the JSON schema of an object")
         if not isinstance(schema.get("properties", {}), dict):
             raise _invalid(f"{where}.function.parameters.properties", "an object")
-        shown = {k: v for k, v in function.items() if v is not None and k != "strict"}
+        strict = function.get("strict", tool.get("strict"))  # Some clients put it outside.
+        if not isinstance(strict, bool | None):
+            raise _invalid(f"{where}.function.strict", "true or false")
+        callers = function.get("allowed_callers")
+        if callers is not None and not (isinstance(callers, list) and "direct" in callers):
+            raise _invalid(f"{where}.allowed_callers", 'a list with "direct", as no code runs here')
+        shown = {k: v for k, v in function.items() if v is not None and k not in _UNSHOWN}
         shown.setdefault("description", "")  # Several templates fail without these two.
         shown.setdefault("parameters", {"type": "object", "properties": {}})
         result[name] = Tool(
             name,
             schema if "type" in schema else schema | {"type": "object"},
-            function.get("strict") is True,
+            bool(strict),
             {"type": "function", "function": shown},
         )
     return list(result.values())

@@ -1,7 +1,7 @@
 """Assembles an llguidance grammar out of Lark rules, JSON schemas and users' own grammars."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +13,7 @@ MAX_GRAMMAR_BYTES = 2**20
 # Room to indent by any common style, but a model cannot pad for ever. The options replace any
 # that came with the schema, where `lenient` would let keywords go unenforced.
 _JSON_OPTIONS = {"whitespace_pattern": r"\x20|\r?\n(\x20{0,32}|\t{0,8})"}
+ANYTHING = "<[*]>*"  # Unlike TEXT, it takes special tokens too.
 _TERMINALS = ["TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,4}/"]
 
 
@@ -23,8 +24,8 @@ def literal(text: str) -> str:
 class Lark:
     """Each method returns an expression for use in further rules."""
 
-    def __init__(self, added_tokens: Mapping[str, int]) -> None:
-        self._added = added_tokens
+    def __init__(self, added_tokens: Mapping[str, int], special: Set[int] = frozenset()) -> None:
+        self._added, self._special = added_tokens, special
         self._rules: list[str] = []
         self._parts: list[dict[str, Any]] = []
 
@@ -37,11 +38,32 @@ class Lark:
         """A marker is one added token in most models, and ordinary text in the rest."""
         return f"<[{self._added[text]}]>" if text in self._added else literal(text)
 
-    def text_through(self, marker: str) -> str:
-        """Any text, up to and including `marker`."""
+    def is_token(self, marker: str) -> bool:
+        return marker in self._added
+
+    def text_through(self, marker: str, most: int | None = None) -> str:
+        """Any text, of at most `most` tokens, and then `marker`."""
         if marker in self._added:
-            return f"TEXT {self.marker(marker)}"
-        return self.rule(f"TEXT {literal(marker)}", "[lazy]")
+            text = "TEXT" if most is None else self.tokens_but([marker], most, special=False)
+            return f"{text} {self.marker(marker)}"
+        end = literal(marker)
+        if most is None:
+            return self.rule(f"TEXT {end}", "[lazy]")
+        if most == 0:
+            return end
+        # At its limit a terminal is dropped if another goes on, and else counts as matched.
+        cut = self.rule(f"TEXT & ~(TEXT {end} TEXT)", f"[max_tokens={most}]")
+        if most == 1:
+            return f"{cut} {end}"
+        return f"({self.rule(f'TEXT {end}', f'[lazy, max_tokens={most - 1}]')} | {cut} {end})"
+
+    def tokens_but(self, markers: list[str], most: int | None, *, special: bool = True) -> str:
+        """Any run of at most `most` tokens without these markers, each of which is a token."""
+        if most == 0:
+            return ""
+        barred = {self._added[marker] for marker in markers}.union(() if special else self._special)
+        times = "*" if most is None else f"{{0,{most}}}"
+        return f"<[^{','.join(map(str, sorted(barred)))}]>{times}"
 
     def schema(self, schema: Any, field: str) -> str:
         if isinstance(schema, str):

@@ -9,6 +9,7 @@ from fleetwing.server.protocols.openai_common import (
     LOWEST_LOGPROB,
     OpenAIAnswer,
     SampledBody,
+    TokenCount,
     effort_variables,
 )
 from fleetwing.server.service import Service
@@ -26,6 +27,7 @@ class ChatRequest(SampledBody, kw_only=True):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    thinking_token_budget: TokenCount | None = None
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -48,6 +50,7 @@ def chat(service: Service, body: ChatRequest, request_id: str) -> "ChatCompletio
         body.add_generation_prompt,
         body.continue_final_message,
         effort_variables(body.reasoning_effort) | body.chat_template_kwargs,
+        body.thinking_token_budget,
     )
     job = service.chat(intake, conversation, params, body.cache_salt)
     return ChatCompletion(service, job, body, f"chatcmpl-{request_id}")
@@ -82,7 +85,11 @@ class ChatCompletion(OpenAIAnswer):
 
     def opening(self) -> bytes:
         first = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-        return b"".join(self.chunk({"index": c.index, **first}) for c in self.job.choices)
+        ids = {"prompt_token_ids": self.job.prompts[0].ids} if self.with_ids else {}
+        return b"".join(
+            self.chunk({"index": c.index, **first}, **({} if c.index else ids))
+            for c in self.job.choices
+        )
 
     def delta(self, choice: Choice, delta: Delta) -> bytes:
         change: dict[str, Any] = {}

@@ -11,7 +11,7 @@ from fleetwing.server.bodies import Body
 from fleetwing.server.errors import HttpError
 from fleetwing.server.exchange import Endpoint
 from fleetwing.server.protocols.blocks import Block, BlockAnswer, Events
-from fleetwing.server.protocols.openai_common import format_constraint
+from fleetwing.server.protocols.openai_common import TokenCount, format_constraint
 from fleetwing.server.service import Service
 from fleetwing.text.conversation import Conversation, Message
 
@@ -29,7 +29,7 @@ class ToolChoice(Body):
 
 class ThinkingOptions(Body):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: int | None = None
+    budget_tokens: TokenCount | None = None
     display: Literal["summarized"] | None = None
 
 
@@ -112,6 +112,8 @@ def _conversation(body: CountTokensRequest) -> Conversation:
     for index, turn in enumerate(body.messages):
         _add_turn(messages, turn, f"messages[{index}].content")
     choice = body.tool_choice or ToolChoice()
+    if choice.name is not None and choice.type != "tool":
+        raise HttpError(400, 'tool_choice.name needs the type "tool".', "tool_choice.name")
     named = {"type": "function", "function": {"name": choice.name}}
     variables: dict[str, Any] = {}
     if body.thinking:
@@ -127,13 +129,17 @@ def _conversation(body: CountTokensRequest) -> Conversation:
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         continue_final_message=bool(body.messages) and body.messages[-1].role == "assistant",
         template_kwargs=variables | body.chat_template_kwargs,
+        reasoning_budget=body.thinking.budget_tokens if body.thinking else None,
     )
 
 
 def _tool(tool: dict[str, Any], where: str) -> dict[str, Any]:
     if tool.get("type") not in (None, "custom"):
         raise HttpError(400, f"{where} is a server tool; only custom ones are supported.", where)
-    function = {key: tool.get(key) for key in ("name", "description", "strict")}
+    function = {key: tool.get(key) for key in ("name", "description", "strict", "allowed_callers")}
+    if examples := tool.get("input_examples"):  # Of a tool's fields, every template shows this one.
+        shown = msgspec.json.encode(examples).decode()
+        function["description"] = f"{function['description'] or ''}\nExamples: {shown}".lstrip()
     return {"type": "function", "function": function | {"parameters": tool.get("input_schema")}}
 
 
@@ -158,7 +164,8 @@ def _add_turn(messages: list[Message], turn: Turn, where: str) -> None:
             case _:
                 own["content"] += _parts(block if isinstance(block, str) else [block], where)
     last = messages[-1] if messages else {}
-    if last.get("role") == turn.role and not own["tool_calls"] and not last.get("tool_calls"):
+    plain = not (own["tool_calls"] or "reasoning" in own or last.get("tool_calls"))
+    if last.get("role") == turn.role and plain:
         last["content"] += own["content"]  # The API joins neighbouring turns of one role.
     elif own["content"] or own["tool_calls"] or "reasoning" in own:
         messages.append(own)
@@ -168,6 +175,8 @@ def _parts(content: Any, where: str) -> list[dict[str, Any]]:
     parts = []
     for block in content if isinstance(content, list) else [content]:
         match block:
+            case {"type": "image", "transformations": changes} if changes:
+                raise HttpError(400, f"{where}: transformations are not supported.", where)
             case str(text) | {"type": "text", "text": str(text)}:
                 parts.append({"type": "text", "text": text})
             case {"type": "image", "source": {"type": "base64", "data": str(data)}}:

@@ -1,7 +1,9 @@
 """What OpenAI's completions and chat completions share: sampling fields, usage and chunks."""
 
 import time
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from fleetwing.api.job import Choice, Job, Prompt
 from fleetwing.api.results import logprob_table
@@ -12,6 +14,7 @@ from fleetwing.server.exchange import Answer, data_event
 from fleetwing.server.service import Service
 
 LOWEST_LOGPROB = -9999.0  # JSON has no -inf.
+TokenCount = Annotated[int, Meta(ge=0)]
 
 
 class StreamOptions(Body):
@@ -73,12 +76,13 @@ class SampledBody(Body):
         constraint: Any = None
         if self.structured_outputs is not None:
             constraint = {k: v for k, v in self.structured_outputs.items() if v is not None}
-        if (shape := self.response_format) is not None and shape.type != "text":
-            if constraint is not None:
+        if (shape := self.response_format) is not None:
+            schema = shape.json_schema.schema if shape.json_schema else None
+            shaped = format_constraint(shape.type, schema, "response_format.json_schema.schema")
+            if shaped is not None and constraint is not None:
                 message = "Send response_format or structured_outputs, not both."
                 raise HttpError(400, message, "response_format")
-            schema = shape.json_schema.schema if shape.json_schema else None
-            constraint = format_constraint(shape.type, schema, "response_format.json_schema.schema")
+            constraint = shaped or constraint
         shared = {name: getattr(self, name) for name in _SAME_NAME}
         shared.update(own, stop=self.stop or None, structured_outputs=constraint)
         return SamplingParams(**shared)
@@ -90,7 +94,9 @@ _SAME_NAME = [f for f in SampledBody.__struct_fields__ if f in SamplingParams.__
 def format_constraint(kind: str, schema: Any, field: str) -> StructuredOutputsParams | None:
     if kind == "json_schema" and schema is None:
         raise HttpError(400, f"{field} is missing.", field)
-    if kind == "json_schema":
+    if kind == "text" and schema is not None:
+        raise HttpError(400, f'{field} needs the type "json_schema".', field)
+    if schema is not None:
         return StructuredOutputsParams(json=schema)
     return StructuredOutputsParams(json_object=True) if kind == "json_object" else None
 
@@ -118,10 +124,10 @@ class OpenAIAnswer(Answer):
     def envelope(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
         return self._head | {"choices": choices, "usage": self._usage()}
 
-    def chunk(self, choice: dict[str, Any]) -> bytes:
+    def chunk(self, choice: dict[str, Any], **beside: Any) -> bytes:
         if self._options.continuous_usage_stats:
-            return data_event(self.envelope([choice]))
-        return data_event({**self._head, "choices": [choice]})
+            return data_event(self.envelope([choice]) | beside)
+        return data_event({**self._head, "choices": [choice], **beside})
 
     def closing(self) -> bytes:
         usage = data_event(self.envelope([])) if self._options.include_usage else b""

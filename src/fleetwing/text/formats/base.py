@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fleetwing.text.formats.reader import Reader, Steps
 from fleetwing.text.formats.writer import Writer
-from fleetwing.text.lark import Lark
+from fleetwing.text.lark import ANYTHING, Lark
 
 SPACE = " \t\r\n"
 
@@ -38,9 +38,32 @@ class Thinking:
         out.reasoning_end = reader.at
         yield from reader.skip_space()
 
-    def grammar(self, lark: Lark, inside: bool, rest: str) -> str:
-        thought = f"{lark.text_through(self.close)} GAP?"
-        return f"{thought} {rest}" if inside else f"({lark.marker(self.open)} {thought})? {rest}"
+    def grammar(self, lark: Lark, inside: bool, rest: str, budget: int | None) -> str:
+        """Reasoning of at most `budget` tokens, and then `rest`."""
+        thought = f"{lark.text_through(self.close, budget)} GAP?"
+        if inside:
+            return f"{thought} {rest}"
+        # Free text could spell a plain marker, and go on to reason without a limit.
+        optional = "?" if budget is None or lark.is_token(self.open) else ""
+        return f"({lark.marker(self.open)} {thought}){optional} {rest}"
+
+    def budget_grammar(self, lark: Lark, inside: bool, opener: str, budget: int) -> str:
+        """Closes the reasoning after `budget` tokens, and rules out nothing else."""
+        if not lark.is_token(self.close):
+            thought = lark.text_through(self.close, budget)
+        elif budget and lark.is_token(opener):  # As in `read`, a call ends the reasoning too.
+            thought = " | ".join(
+                f"{lark.tokens_but([self.close, opener], most)} {lark.marker(end)}"
+                for end, most in ((self.close, budget), (opener, budget - 1))
+            )
+        else:
+            thought = f"{lark.tokens_but([self.close], budget)} {lark.marker(self.close)}"
+        reply = f"({thought}) {ANYTHING}"
+        if inside:
+            return reply
+        if not lark.is_token(self.open):
+            return f"{lark.marker(self.open)} {reply}"
+        return f"{lark.tokens_but([self.open], None)} ({lark.marker(self.open)} {reply})?"
 
 
 class ToolFormat:
@@ -69,6 +92,10 @@ class ToolFormat:
     def call_grammar(self, lark: Lark, arguments: dict[str, str]) -> str:
         """What follows `opener`. `arguments` names the rule for each tool's arguments."""
         raise NotImplementedError
+
+    def lead_grammar(self, lark: Lark, budget: int | None) -> str:
+        """What comes before `grammar` in a format that owns its reasoning."""
+        return ""
 
     def grammar(
         self, lark: Lark, arguments: dict[str, str], *, parallel: bool, answer: str | None

@@ -37,12 +37,16 @@ class Harmony(ToolFormat):
                 if private:
                     out.reasoning_end = reader.at
 
+    def lead_grammar(self, lark: Lark, budget: int | None) -> str:
+        channel, message = lark.marker("<|channel|>"), lark.marker("<|message|>")
+        again = f'{lark.text_through("<|end|>", budget)} {lark.marker("<|start|>")} "assistant"'
+        return f'{channel} ("analysis" {message} {again} {channel})? '
+
     def grammar(
         self, lark: Lark, arguments: dict[str, str], *, parallel: bool, answer: str | None
     ) -> str:
         """<|call|> is an end token, so the model makes one call a turn."""
-        channel, message = lark.marker("<|channel|>"), lark.marker("<|message|>")
-        again = f'{lark.text_through("<|end|>")} {lark.marker("<|start|>")} "assistant"'
+        message = lark.marker("<|message|>")
         kind = f'" " {lark.marker("<|constrain|>")} "json" {message}'
         endings = [
             f"{literal('commentary to=functions.' + name)} {kind} {rule}"
@@ -50,4 +54,4 @@ class Harmony(ToolFormat):
         ]
         if answer:
             endings.append(f'"final" {message} {answer}')
-        return f'{channel} ("analysis" {message} {again} {channel})? ({" | ".join(endings)})'
+        return f"({' | '.join(endings)})"
