@@ -5,7 +5,6 @@ request is the request's `cache_salt`, one token a step.
 """
 
 import os
-import socket
 import tempfile
 import threading
 import time
@@ -20,8 +19,9 @@ from fleetwing.api.intake import Intake
 from fleetwing.core.output import EngineInfo, Finish, Stats, StepOutput
 from fleetwing.engine.host import serve
 from fleetwing.engine.transport import Abort, Link, Ready
-from fleetwing.server.app import build_app
 from fleetwing.server.config import ServerConfig
+from fleetwing.server.listener import claim
+from fleetwing.server.run import http_config
 from fleetwing.server.service import Service
 from tests.text import kit
 
@@ -94,15 +94,16 @@ def scripted_server(folder, **settings):
     intake._processor = pictures = Pictures(assets.tokenizer)
     with (
         tempfile.TemporaryDirectory() as sockets,
-        socket.create_server(("127.0.0.1", 0)) as listener,
+        claim(ServerConfig(port=0)) as listener,
     ):
+        listener.listen()
         front, back = Link(sockets, front=True), Link(sockets, front=False)
         sentinel, held = os.pipe()
         process = SimpleNamespace(link=front, sentinel=sentinel)
         client = EngineClient(process, Ready(info, Stats()), 60)
         service = Service(config, ServerConfig(**settings), client, intake)
-        options = {"log_config": None, "lifespan": "off", "timeout_graceful_shutdown": 1}
-        server = uvicorn.Server(uvicorn.Config(build_app(service), **options))
+        server = uvicorn.Server(http_config(service))
+        server.config.timeout_graceful_shutdown = 1
 
         def run_engine():
             with suppress(SystemExit):
@@ -117,7 +118,14 @@ def scripted_server(folder, **settings):
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
             http.get("/health")
-            yield SimpleNamespace(url=url, http=http, engine=engine, pictures=pictures)
+            yield SimpleNamespace(
+                url=url,
+                http=http,
+                engine=engine,
+                pictures=pictures,
+                service=service,
+                connections=server.server_state.connections,
+            )
         server.should_exit = True
         threads[1].join()
         front.send(Abort([-1]))

@@ -37,8 +37,7 @@ class Receiver:
                     size += len(chunk)
                     self._held += len(chunk)
                     self._check(size)
-                    if size > 2**20 and self._held > limits.BODIES_IN_MEMORY * self._max_bytes:
-                        raise HttpError(429, "Too many large requests are arriving at once.")
+                    limits.check_room(size, self._held, self._max_bytes)
         except TimeoutError:
             raise HttpError(408, f"The body took over {limits.BODY_SECONDS} seconds.") from None
         except ClientDisconnect:

@@ -16,8 +16,13 @@ MAX_TOKEN_LIST = 4096  # Entries of logit_bias or stop_token_ids.
 MAX_PROMPT_LOGPROBS = 10_000_000  # Entries in one answer.
 MAX_TOKENIZED = 1_000_000
 MAX_QUEUED_BYTES = 4 * 2**30  # Of prompts and processed images, over all unfinished requests.
+MAX_HEAD_BYTES = 2**16  # The request line and the headers.
+HEAD_SECONDS = 30
 BODY_SECONDS = 60
+UNREAD_SECONDS = 120  # With its buffers full, before a client is dropped.
 BODIES_IN_MEMORY = 8  # Times --max-body-bytes, over all the bodies that are being received.
+LARGE_BODY = 2**20
+SMALL_BODIES_BYTES = 2**30  # Room beyond that, which only the other bodies may take.
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _SLICE = 2**20
@@ -47,6 +52,12 @@ def check_structure(body: bytes) -> None:
                 f"The body holds more than {MAX_CONTAINERS:,} lists and objects, "
                 f"or more than {MAX_VALUES:,} values.",
             )
+
+
+def check_room(size: int, held: int, max_body_bytes: int) -> None:
+    """A body has `size` bytes so far, and all bodies in memory have `held`."""
+    if held > BODIES_IN_MEMORY * max_body_bytes + (size <= LARGE_BODY) * SMALL_BODIES_BYTES:
+        raise HttpError(429, "Too many request bodies are being read at once.")
 
 
 def check_size(field: str, size: int, limit: int, unit: str) -> None:

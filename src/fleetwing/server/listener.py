@@ -9,9 +9,8 @@ import ssl
 
 from fleetwing.core.errors import ConfigError
 from fleetwing.core.logs import logger
+from fleetwing.server import limits
 from fleetwing.server.config import API_KEY_VARIABLES, ServerConfig
-
-_UNREAD_SECONDS = 120
 
 
 def claim(settings: ServerConfig) -> socket.socket:
@@ -30,7 +29,8 @@ def claim(settings: ServerConfig) -> socket.socket:
         raise refusal(settings, error) from None
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # Drops a client that stops reading for good.
         with contextlib.suppress(OSError):
-            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
+            wait = int(limits.UNREAD_SECONDS * 1000)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, wait)
     if settings.api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
         logger.warning(
             "Anyone who can reach %s can use this server. Set --api-key or %s.",

@@ -12,6 +12,7 @@ import uvicorn
 from fleetwing.core.errors import EngineError
 from fleetwing.core.logs import logger
 from fleetwing.server.app import build_app
+from fleetwing.server.connection import Connection
 from fleetwing.server.listener import refusal, url_of
 from fleetwing.server.service import Service
 
@@ -19,24 +20,28 @@ _BACKLOG = 4096
 _LINGER = 15  # Seconds of failing /health after the engine's death, before the server exits.
 
 
+def http_config(service: Service) -> uvicorn.Config:
+    settings = service.settings
+    return uvicorn.Config(
+        build_app(service),
+        http=Connection,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=75,  # Above the clients' own, so that they hang up first.
+        ssl_certfile=settings.ssl_certfile,
+        ssl_keyfile=settings.ssl_keyfile,
+    )
+
+
 class _Server(uvicorn.Server):
     def __init__(self, service: Service) -> None:
-        settings = service.settings
-        config = uvicorn.Config(
-            build_app(service),
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=75,  # Above the clients' own, so that they hang up first.
-            ssl_certfile=settings.ssl_certfile,
-            ssl_keyfile=settings.ssl_keyfile,
-        )
-        super().__init__(config)
+        super().__init__(http_config(service))
         self._service = service
         self._deadline = float("inf")  # For the requests in flight.
         self.signalled = False

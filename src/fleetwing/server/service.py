@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
 
 from fleetwing.api.adapters import Adapters, LoRARequest
@@ -59,6 +60,9 @@ class Service:
 
     def chat(self, intake: Intake, chat: Conversation, params: SamplingParams, salt: str) -> Job:
         limits.check_params(params, self.settings.max_logprobs)
+        most = min(params.max_tokens or intake.info.max_model_len, intake.info.max_model_len)
+        if (chat.reasoning_budget or 0) >= most:  # It cannot be passed, so it needs no masks.
+            chat = replace(chat, reasoning_budget=None)
         return intake.chat(chat, params, salt=salt)
 
     def submit(self, job: Job) -> Ticket:
@@ -73,10 +77,9 @@ class Service:
 
     async def off_loop(self, work: Callable[[], T], size: int = 0, *, slow: bool = False) -> T:
         """`size` is the bytes that `work` holds while it waits."""
-        most = limits.BODIES_IN_MEMORY * self.settings.max_body_bytes
-        if size > 2**20 and self._backlog + size > most:
-            raise HttpError(429, "Too many large requests are being read at once.")
-        threads = self._slow_threads if slow or size > 2**20 else self._threads
+        if size:
+            limits.check_room(size, self._backlog + size, self.settings.max_body_bytes)
+        threads = self._slow_threads if slow or size > limits.LARGE_BODY else self._threads
         self._backlog += size
         try:
             return await asyncio.get_running_loop().run_in_executor(threads, work)
