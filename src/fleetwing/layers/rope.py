@@ -11,7 +11,7 @@ from fleetwing.layers.spec import RopeSpec
 
 
 def rope_table(spec: RopeSpec, length: int, device: torch.device) -> Tensor:
-    """[length, dim] in float32: cosines, then sines."""
+    """[length, dim] in float32: cosines, then sines. Pairs that never turn are left out."""
     if device.type == "meta":  # Arithmetic there imports torch's compiler, which takes seconds.
         return torch.empty(length, spec.dim, device=device)
     frequencies = 1.0 / spec.theta ** (torch.arange(0, spec.dim, 2).float() / spec.dim)
@@ -58,6 +58,12 @@ def _longrope(frequencies: Tensor, spec: RopeSpec) -> tuple[Tensor, float]:
     return frequencies / torch.tensor(options["short_factor"]), gain
 
 
+def _proportional(frequencies: Tensor, spec: RopeSpec) -> tuple[Tensor, float]:
+    """The whole head's frequencies, of which only the highest turn."""
+    turning = int(spec.scaling.get("partial_rotary_factor", 1.0) * spec.dim // 2)
+    return frequencies[:turning] / spec.scaling.get("factor", 1.0), 1.0
+
+
 SCALINGS: dict[str, Callable[[Tensor, RopeSpec], tuple[Tensor, float]]] = {
     "default": lambda frequencies, spec: (frequencies, 1.0),
     # Dynamic scaling begins beyond max_position_embeddings, which is where the context ends.
@@ -65,5 +71,6 @@ SCALINGS: dict[str, Callable[[Tensor, RopeSpec], tuple[Tensor, float]]] = {
     "linear": lambda frequencies, spec: (frequencies / spec.scaling["factor"], 1.0),
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

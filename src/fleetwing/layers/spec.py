@@ -32,6 +32,11 @@ class AttentionSpec:
     window: int | None = None
     scale: float | None = None  # Default: head_dim ** -0.5.
     softcap: float = 0.0
+    sinks: bool = False  # Each head has a learned score for attending to nothing.
+    gated: bool = False  # Each query is followed by a gate, whose sigmoid scales the head's output.
+    value_norm: bool = False  # Values are normalized as keys are, but without weights.
+    keys_as_values: bool = False  # One projection makes both.
+    kv_from: int | None = None  # The earlier layer whose keys and values it reads, having none.
 
 
 @dataclass(frozen=True)
@@ -53,3 +58,4 @@ class ExpertsSpec:
     # The checkpoint's names for the block, and for an expert's gate, up and down projections.
     block: str = "mlp"
     projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    clamped: bool = False  # As in gpt-oss: biases throughout, and its clamped activation.

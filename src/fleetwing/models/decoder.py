@@ -2,62 +2,27 @@
 
 from torch import Tensor, nn
 
-from fleetwing.layers.attention import Attention
 from fleetwing.layers.batch import Batch
+from fleetwing.layers.delta import Delta
 from fleetwing.layers.embedding import Vocabulary
-from fleetwing.layers.experts import Experts
-from fleetwing.layers.mlp import Mlp
-from fleetwing.layers.norm import make_input_norm, make_norm, normed
+from fleetwing.layers.layer_inputs import LayerInputs
+from fleetwing.layers.norm import make_input_norm, normed
 from fleetwing.layers.rope import rope_table
-from fleetwing.layers.spec import ExpertsSpec
+from fleetwing.layers.spec import RopeSpec
 from fleetwing.layers.weights import Weights
+from fleetwing.models.block import Block
 from fleetwing.models.model import Model
+from fleetwing.models.predictor import Predictor
 from fleetwing.models.spec import DecoderSpec
 from fleetwing.ops.norm import rms_norm
 from fleetwing.ops.pointwise import add, cap_logits, scaled
 from fleetwing.ops.table import take_rows
 
 
-class Block(nn.Module):
-    def __init__(
-        self, weights: Weights, spec: DecoderSpec, index: int, cache: int, rope: Tensor | None
-    ) -> None:
-        super().__init__()
-        name, hidden, layer = f"model.layers.{index}", spec.hidden_size, spec.layers[index]
-        self.index, self.cache = index, cache  # Among the model's layers, and among the stage's.
-        before_mlp = "pre_feedforward" if spec.norm.sandwich else "post_attention"
-        self.attention_norm, self.mlp_norm = (
-            make_input_norm(weights, f"{name}.{place}_layernorm", hidden, spec.norm)
-            for place in ("input", before_mlp)
-        )
-        self.output_norms = [
-            make_norm(weights, f"{name}.post_{place}_layernorm", hidden, spec.norm)
-            for place in ("attention", "feedforward")
-            if spec.norm.sandwich
-        ]
-        self.attention = Attention(weights, f"{name}.self_attn", hidden, layer.attention, rope)
-        self.mlp = (
-            Experts(weights, f"{name}.{layer.mlp.block}", hidden, layer.mlp)
-            if isinstance(layer.mlp, ExpertsSpec)
-            else Mlp(weights, f"{name}.mlp", hidden, layer.mlp)
-        )
-
-    def forward(self, x: Tensor, batch: Batch, keep: Tensor | None) -> Tensor:
-        attended = self.attention(*normed(x, self.attention_norm), batch, self.cache)
-        if keep is not None:
-            x, attended = take_rows(x, keep), take_rows(attended, keep)
-        if not self.output_norms:
-            x = self.attention.out(attended, residual=x)
-            return self.mlp(*normed(x, self.mlp_norm), residual=x)
-        after_attention, after_mlp = self.output_norms
-        x = add(x, rms_norm(self.attention.out(attended), after_attention))
-        return add(x, rms_norm(self.mlp(*normed(x, self.mlp_norm), residual=None), after_mlp))
-
-
 class Placeholder(nn.Module):
     """Stands for a layer of another stage."""
 
-    def forward(self, x: Tensor, batch: Batch, keep: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, *_: object) -> Tensor:
         return x
 
 
@@ -80,16 +45,46 @@ class Decoder(Model):
             if spec.learned_positions and mesh.first
             else None
         )
-        own = mesh.layers(len(spec.layers))
-        ropes = {i: spec.layers[i].attention.rope for i in own}
-        kinds = set(ropes.values())
+        self.layer_inputs = None
+        if spec.layer_inputs:
+            sizes = spec.hidden_size, len(spec.layers)
+            self.layer_inputs = LayerInputs(weights, *sizes, spec.layer_inputs)
+        kinds = {spec.layers[i].attention.rope for i in mesh.layers(len(spec.layers))}
         tables = {r: rope_table(r, max_length, weights.device) if r else None for r in kinds}
-        blocks = {i: Block(weights, spec, i, i - own[0], tables[r]) for i, r in ropes.items()}
-        self.blocks = nn.ModuleList(blocks.get(i) or Placeholder() for i in range(len(spec.layers)))
+        self.blocks = self._make_blocks(weights, spec, tables)
         self.norm = make_input_norm(weights, "model.norm", spec.hidden_size, spec.norm)
-        self.cache_specs = [block.attention.cache_spec for block in blocks.values()]
+        self.predictor: Model | None = None
+        if spec.predictor:
+            rope = tables[spec.predictor.attention.rope]
+            self.predictor = Predictor(weights, spec, max_length, self.vocabulary, rope)
+        for name in spec.unused:
+            weights.leave(name)
         self.weight_bytes, self.offload = weights.device_bytes, weights.offload
         self.capturable = mesh.capturable
+
+    def _make_blocks(
+        self, weights: Weights, spec: DecoderSpec, tables: dict[RopeSpec | None, Tensor | None]
+    ) -> nn.ModuleList:
+        """This stage's, and with them the specs of what they keep between steps."""
+        blocks: dict[int, Block] = {}
+        self.cache_specs, states, host_ops = [], [], set()
+        for index in weights.mesh.layers(len(spec.layers)):
+            layer = spec.layers[index]
+            source, rope = layer.attention.kv_from, tables[layer.attention.rope]
+            own = len(states if layer.recurrent else self.cache_specs)
+            place = own if source is None else blocks[source].cache
+            blocks[index] = block = Block(
+                weights, f"model.layers.{index}", spec, layer, place, rope
+            )
+            if isinstance(block.attention, Delta):
+                states.append(block.attention.state_spec)
+                host_ops.add("gated_delta")
+            elif source is None:
+                self.cache_specs.append(block.attention.cache_spec)
+            if layer.attention.sinks:
+                host_ops.add("attend_or_sink")
+        self.state_specs, self.host_ops = states, frozenset(host_ops)
+        return nn.ModuleList(blocks.get(i) or Placeholder() for i in range(len(spec.layers)))
 
     def embed(self, batch: Batch) -> Tensor:
         x = self.vocabulary(batch.ids)
@@ -101,11 +96,16 @@ class Decoder(Model):
 
     def forward(self, batch: Batch) -> Tensor:
         x = self.embed(batch)
-        *blocks, last = self.blocks
-        for block in blocks:
-            x = block(x, batch, None)
-        # Once the last layer has stored their KV, tokens that nobody samples from are done.
-        return last(x, batch, batch.keep)
+        inputs = None if self.layer_inputs is None else self.layer_inputs(x, batch.ids)
+        for index, block in enumerate(self.blocks):
+            # Once the last layer has stored their KV, tokens that nobody samples from are done.
+            keep = batch.keep if index == len(self.blocks) - 1 else None
+            x = block(x, batch, keep, None if inputs is None else inputs[:, index])
+        return x
+
+    def hand_on(self, hidden: Tensor) -> Tensor:
+        hidden, norm = normed(hidden, self.norm)
+        return hidden if norm is None else rms_norm(hidden, norm)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         hidden, norm = normed(hidden, self.norm)

@@ -17,6 +17,7 @@ from fleetwing.models.checkpoint import load, settle_tie
 from fleetwing.models.decoder import Decoder, DecoderStage
 from fleetwing.models.dummy import fill_dummy
 from fleetwing.models.model import Model
+from fleetwing.models.predictor import PREFIX, no_predictor, with_predictor
 from fleetwing.models.published import check_scheme, codings, open_decoded, report_widened
 from fleetwing.models.settings import (
     batched_length,
@@ -26,7 +27,7 @@ from fleetwing.models.settings import (
     with_current_keys,
 )
 from fleetwing.models.source import Source
-from fleetwing.models.spec import DecoderSpec, Family, HubConfig, find_family
+from fleetwing.models.spec import DecoderSpec, Family, HubConfig, check_spec, find_family
 from fleetwing.models.split import check_stages, indivisible
 from fleetwing.models.stacked_experts import native_names
 
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+CAUSAL = (None, False, "vision")  # Values of use_bidirectional_attention under which text is.
 
 
 def load_model(
@@ -44,27 +46,35 @@ def load_model(
     quantization: str | None = None,
     mesh: Mesh = ALONE,
     offload: "Offload | None" = None,
+    *,
+    adapted: bool = False,
+    predictor: bool = False,
 ) -> Model:
+    """`adapted` says that adapters will follow. `predictor` loads the prediction head too."""
     hub_config = read_config(fetch(config.model, config.revision), config.hf_overrides)
     model_type = hub_config.get("model_type")
     if not isinstance(model_type, str):
         raise ModelError("config.json names no model_type.", fix="Add it with --hf-overrides.")
     wanted = check_scheme(hub_config, quantization)
-    weights = Weights(choose_dtype(config, hub_config), device, wanted, mesh, offload)
+    weights = Weights(choose_dtype(config, hub_config), device, wanted, mesh, offload, adapted)
 
     why = "--model-impl asks for Transformers' code."
     if config.model_impl != "transformers":
         family = find_family(model_type)
         try:
             spec, length = _describe(config, hub_config, family)
+            check_spec(spec, mesh)
         except ModelError as error:
             if config.model_impl == "native":
                 raise ModelError(error.message, fix=error.fix or "Use --model-impl auto.") from None
             why = error.message
         else:
             log.info(f"Model path: native. Fleetwing has its own decoder for {model_type}.")
+            spec = with_predictor(spec, predictor, mesh)
             return _load_native(config, spec, length, weights, free_bytes)
 
+    if predictor:
+        raise no_predictor(f"it would not run on the native decoder. {why.rstrip('.')}")
     from fleetwing.models.hf.loader import load_transformers  # The import takes seconds.
 
     return load_transformers(config, hub_config, weights, free_bytes, why)
@@ -80,14 +90,19 @@ def _describe(
         if config.model_impl == "auto":
             raise ModelError("The model brings its own code, and --trust-remote-code is set.")
         log.warning("The model's own code is not run: --model-impl is native.")
-    if hub_config.get("is_causal") is False or hub_config.get("use_bidirectional_attention"):
+    text = hub_config.get("text_config") or hub_config
+    if text.get("is_causal") is False or text.get("use_bidirectional_attention") not in CAUSAL:
         raise ModelError("The native decoder has no bidirectional attention.")
     try:
         spec = family(with_current_keys(hub_config))
     except KeyError as error:
         raise ModelError(f"config.json lacks {error}.", fix="Add it with --hf-overrides.") from None
-    except (TypeError, ValueError, ZeroDivisionError) as error:
+    except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
         raise ModelError(f"config.json holds a value of the wrong kind: {error}.") from None
+    if hub_config.get("vision_config") and spec.unused:
+        if config.model_impl == "auto":
+            raise ModelError("The native decoder takes no images.")
+        log.warning("The model takes no images: --model-impl is native.")
     length = batched_length(config, spec.max_length, spec.steady_length)
     if length is None:
         raise ModelError(f"The native decoder cannot run it: {unsteady(spec.steady_length)}.")
@@ -114,6 +129,8 @@ def _load_native(
     check_fit(needed, free_bytes, weights.device)
     if not dummy:
         tensors = tensors or native_names(spec, open_decoded(config))
+        if spec.predictor and not any(name.startswith(f"{PREFIX}.") for name in tensors):
+            raise no_predictor(f"its checkpoint has no {PREFIX} tensors")
         spec = replace(spec, tied=spec.tied and settle_tie(tensors, EMBEDDING, HEAD))
     model = decoder(weights, spec, length)
     model.source = Source(

@@ -73,6 +73,12 @@ def attend(q: Tensor, cache: Rows, view: CacheView, scale: float, softcap: float
     return out
 
 
+@op
+def attend_gated(q: Tensor, cache: Rows, view: CacheView, scale: float, gate: Tensor) -> Tensor:
+    """`attend`, times the sigmoid of `gate`. That is shaped as `q`, and its heads may lie apart."""
+    return (attend(q, cache, view, scale).float() * gate.float().sigmoid()).to(q.dtype)
+
+
 def _attend_dense(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, softcap: float
 ) -> Tensor:

@@ -1,11 +1,24 @@
 """From a layer's projections to its queries and its cache entries."""
 
+from typing import NamedTuple
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fleetwing.ops.norm import Norm, rms_norm
 from fleetwing.ops.op import op
 from fleetwing.ops.quantized import Rows
+
+
+class Heads(NamedTuple):
+    """How a layer's projections differ from those that `rope_and_store` takes."""
+
+    gated: bool = False  # Each query is followed by as many numbers that are not for this op.
+    # What follows the queries: keys and values (2), keys that are the values too (1), or nothing.
+    stored: int = 2
+    value_norm: bool = False  # Values are normalized with the others' eps, and no weight.
+    spread: bool = False  # RoPE pairs the halves of the whole head, and turns the first pairs.
 
 
 @op
@@ -40,6 +53,37 @@ def rope_and_store(
         q, k = _rotate(q, cos, sin), _rotate(k, cos, sin)
     store_kv(k, v, cache, slots)
     return q.contiguous()
+
+
+@op
+def prepare_heads(
+    qkv: Tensor,
+    cache: Rows,
+    slots: Tensor,
+    positions: Tensor,
+    rope: Tensor | None,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+    kind: Heads,
+) -> Tensor:
+    """As `rope_and_store`, for other kinds of heads. With nothing to store, `k_norm` is unused."""
+    _, kv_heads, _, head_dim = cache.shape
+    heads = qkv.unflatten(1, (-1, head_dim))
+    first_key = heads.shape[1] - kind.stored * kv_heads
+    q = heads[:, : first_key : 1 + kind.gated]
+    if rope is not None and kind.spread:
+        cos, sin = rope[positions].chunk(2, dim=-1)
+        still = (0, head_dim // 2 - cos.shape[1])
+        rope = torch.cat([F.pad(cos, still, value=1.0), F.pad(sin, still)], dim=1)
+        positions = torch.arange(len(q), dtype=positions.dtype, device=q.device)
+    if not kind.stored:
+        q = q if q_norm is None else rms_norm(q, q_norm)
+        return q.contiguous() if rope is None else _rotate(q, *rope[positions, None].chunk(2, -1))
+    k, v = heads[:, first_key : first_key + kv_heads], heads[:, -kv_heads:]
+    if k_norm is not None and kind.value_norm:
+        v = rms_norm(v, Norm(None, k_norm.eps))
+    plain = torch.cat([q, k, v], dim=1).flatten(1)
+    return rope_and_store(plain, cache, slots, positions, rope, q_norm, k_norm)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -1,11 +1,34 @@
 """Causal attention in which each head may also attend to nothing, as in gpt-oss."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fleetwing.ops.attention import QUERY_BLOCK, CacheView, Layout
 from fleetwing.ops.op import op
 from fleetwing.ops.quantized import Rows, dense
+
+
+@op
+def attend_or_sink(
+    q: Tensor,
+    cache: Rows,
+    view: CacheView,
+    rows: Tensor,
+    positions: Tensor,
+    scale: float,
+    sinks: Tensor,
+) -> Tensor:
+    """`attend_with_sinks`, from what is on the device, so that a twin can be captured.
+
+    Each token's row and position say what `view.plan` does, in a form that is no platform's own.
+    """
+    row, position = rows.cpu().numpy(), positions.cpu().numpy()
+    follows = (np.diff(row, prepend=-1) == 0) & (np.diff(position, prepend=0) == 1)
+    offsets = np.flatnonzero(~follows)
+    entries = row[offsets], position[offsets], np.diff(offsets, append=len(q)), offsets
+    layout = Layout(*entries, [], len(q), len(offsets), not follows.any())
+    return attend_with_sinks(q, cache, view, layout, scale, sinks)
 
 
 @op

@@ -6,12 +6,13 @@ import torch
 
 from fleetwing.core.cache import CacheSpec
 from fleetwing.kernels.cpu import attention
-from fleetwing.ops.attention import CacheView, Layout, attend, plan_attention
+from fleetwing.ops.attention import CacheView, Layout, attend, attend_gated, plan_attention
 from fleetwing.ops.cache import empty_cache
 from fleetwing.ops.norm import Norm
 from fleetwing.ops.op import using
 from fleetwing.ops.quantized import Quantized, dense
 from fleetwing.ops.rope import rope_and_store, store_kv
+from fleetwing.ops.sink_attention import attend_or_sink
 from tests.kernels.cpu.cases import BF16, F16, F32, TOLERANCE, assert_near, variants
 
 KV_HEADS, LENGTH = 2, 340
@@ -75,7 +76,17 @@ def test_attention_matches_on_scattered_slots(
             got = attend(q, cache, view, dim**-0.5, softcap)
 
         wanted = attend(q.float(), in_float32(cache), view, dim**-0.5, softcap)
-        assert_near(got[:tokens], wanted[:tokens], TOLERANCE[dtype] * (2 if kind else 1))
+        tolerance = TOLERANCE[dtype] * (2 if kind else 1)
+        assert_near(got[:tokens], wanted[:tokens], tolerance)
+
+        q, gate = q[:tokens], torch.randn(tokens, 2 * spec.heads, dim).to(dtype)[:, 1::2]
+        positions = np.arange(tokens) + np.repeat(starts - offsets, counts)
+        where = torch.from_numpy(np.repeat(rows, counts)), torch.from_numpy(positions)
+        sinks = 3 * torch.randn(spec.heads)
+        for op, more in (attend_gated, (0.2, gate)), (attend_or_sink, (*where, 0.2, sinks)):
+            with using(cpu.ops):
+                got = op(q, cache, view, *more)
+            assert_near(got, op(q.float(), in_float32(cache), view, *more), 2 * tolerance)
 
 
 @pytest.mark.parametrize(

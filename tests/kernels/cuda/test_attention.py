@@ -31,9 +31,30 @@ HEADS = {  # Query heads, KV heads, head size, window, softcap.
     "int8": (8, 2, 128, None, 0.0, "int8"),
     "fp8": (3, 3, 80, None, 0.0, "fp8"),
 }
+DAMPED = {
+    "sinks": (6, 2, 64, None, 0.0, None, "attend_or_sink"),
+    "gated": (6, 2, 80, None, 0.0, None, "attend_gated"),
+}
+if torch.cuda.is_available():
+    HEADS["widest"] = (16, 2, 512, None, 0.0)
+    DAMPED["windowed sinks"] = (16, 2, 64, 128, 0.0, "int8", "attend_or_sink")
+    DAMPED["wide, gated"] = (16, 2, 256, None, 0.0, None, "attend_gated")
 
 
-def check(card, random, dtype, entries, shared, heads, kv_heads, dim, window, softcap, format=None):
+def check(
+    card,
+    random,
+    dtype,
+    entries,
+    shared,
+    heads,
+    kv_heads,
+    dim,
+    window,
+    softcap,
+    format=None,
+    op=None,
+):
     spec = CacheSpec(heads, kv_heads, dim, format or str(dtype).removeprefix("torch."), window)
     starts, counts = map(list, zip(*entries, strict=True))
     rows = list(range(len(entries)))[::-1]
@@ -54,10 +75,18 @@ def check(card, random, dtype, entries, shared, heads, kv_heads, dim, window, so
     if format:
         cache = quantize(cache, format)
 
+    gate, sinks = random(shape.tokens, 2 * heads + 3, dim)[:, 1 : 2 * heads : 2], random(heads) + 5
+    own = [
+        (row, start + i) for row, (start, n) in zip(rows, entries, strict=True) for i in range(n)
+    ]
+    where = torch.tensor(own + [(0, 0)] * 3, dtype=torch.int32, device=card.device).unbind(1)
+    scale = 0.9 * dim**-0.5
+    more = {"attend_gated": (scale, gate), "attend_or_sink": (*where, scale, sinks.float())}
+
     def attend(ops, q, cache):
         plan = torch.from_numpy(ops["plan_attention"](layout, spec)).to(card.device)
         view = CacheView(spec, table, table[0], plan, layout.max_entries, layout.plain)
-        return ops["attend"](q, cache, view, 0.9 * dim**-0.5, softcap)[:tokens]
+        return ops[op or "attend"](q, cache, view, *more.get(op, (scale, softcap)))[:tokens]
 
     want = attend(REFERENCES, *widen((q, cache)))
     assert_close(attend(twins(card), q, cache), want)
@@ -73,6 +102,12 @@ def share_every_prefix(monkeypatch):
 @pytest.mark.parametrize("heads", HEADS)
 def test_attend(card, random, dtype, step, heads):
     check(card, random, dtype, *STEPS[step], *HEADS[heads])
+
+
+@pytest.mark.parametrize("step", STEPS if torch.cuda.is_available() else ["decodes", "shared"])
+@pytest.mark.parametrize("heads", DAMPED)
+def test_sinks_and_gates(card, random, dtype, step, heads):
+    check(card, random, dtype, *STEPS[step], *DAMPED[heads])
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the interpreter")

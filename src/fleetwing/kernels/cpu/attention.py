@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from fleetwing.kernels.cpu.branches import apply_gate
 from fleetwing.kernels.cpu.cache import open_cache
-from fleetwing.kernels.cpu.launcher import FLOATS, Launcher, indices
+from fleetwing.kernels.cpu.launcher import FLOATS, Launcher, indices, same_float
 from fleetwing.kernels.cpu.threads import team
 from fleetwing.ops.attention import CacheView
 from fleetwing.ops.op import REFERENCES
@@ -21,9 +22,48 @@ PARTIAL_EXTRA = 2  # After a head's weighted sum of values come its peak score a
 def attend(
     cpu: Launcher, q: Tensor, cache: Rows, view: CacheView, scale: float, softcap: float = 0.0
 ) -> Tensor:
+    out = _attend(cpu, q, cache, view, scale, softcap, None)
+    return REFERENCES["attend"](q, cache, view, scale, softcap) if out is None else out
+
+
+def attend_gated(
+    cpu: Launcher, q: Tensor, cache: Rows, view: CacheView, scale: float, gate: Tensor
+) -> Tensor:
+    if not same_float(q, gate) or gate.stride(2) != 1:
+        return REFERENCES["attend_gated"](q, cache, view, scale, gate)
+    return apply_gate(cpu, gate, attend(cpu, q, cache, view, scale).flatten(1), None)
+
+
+def attend_or_sink(
+    cpu: Launcher,
+    q: Tensor,
+    cache: Rows,
+    view: CacheView,
+    rows: Tensor,
+    positions: Tensor,
+    scale: float,
+    sinks: Tensor,
+) -> Tensor:
+    floats = sinks.float().contiguous()
+    out = _attend(cpu, q, cache, view, scale, 0.0, floats)
+    if out is None:
+        return REFERENCES["attend_or_sink"](q, cache, view, rows, positions, scale, sinks)
+    return out
+
+
+def _attend(
+    cpu: Launcher,
+    q: Tensor,
+    cache: Rows,
+    view: CacheView,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None,
+) -> Tensor | None:
+    """None if the kernels cannot."""
     opened = open_cache(cache)
     if opened is None or q.dtype not in FLOATS:
-        return REFERENCES["attend"](q, cache, view, scale, softcap)
+        return None
     (kind, parts), dtype = opened, FLOATS[q.dtype]
     (tokens, heads, dim), kv_heads = q.shape, cache.shape[1]
     group, entries, positions = heads // kv_heads, view.plan.shape[0] // 4, view.table.shape[1]
@@ -40,10 +80,11 @@ def attend(
         ("attention.attend", dtype, kind, dim, group), tasks * splits, q.nbytes * SHORT_CONTEXT,
         q.contiguous(), out, partials, *parts, indices(view.table), view.plan,
         entries, positions, kv_heads, splits,
-        view.spec.window or positions, float(scale), float(softcap),
+        view.spec.window or positions, float(scale), float(softcap), sinks,
     )  # fmt: skip
     if splits > 1:
-        cpu.launch(("attention.merge", dtype, dim), 1, 0, partials, out, tasks, splits, group)
+        sizes = tasks, splits, group, kv_heads
+        cpu.launch(("attention.merge", dtype, dim), 1, 0, partials, out, sinks, *sizes)
     return out
 
 

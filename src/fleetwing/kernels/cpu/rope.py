@@ -17,6 +17,7 @@ from fleetwing.kernels.cpu.norm import fits
 from fleetwing.ops.norm import Norm
 from fleetwing.ops.op import REFERENCES
 from fleetwing.ops.quantized import Rows
+from fleetwing.ops.rope import Heads
 
 
 def store_kv(cpu: Launcher, k: Tensor, v: Tensor, cache: Rows, slots: Tensor) -> None:
@@ -30,7 +31,7 @@ def store_kv(cpu: Launcher, k: Tensor, v: Tensor, cache: Rows, slots: Tensor) ->
         ("rope.rope_and_store", FLOATS[k.dtype], kind, dim, dim),
         blocks(tokens, block), 2 * k.nbytes,
         None, k.contiguous(), v.contiguous(), None, *parts, indices(slots),
-        None, None, None, None, tokens, block, width, 0, kv_heads, False, 0.0, 0.0,
+        None, None, None, None, tokens, block, width, 0, kv_heads, 0, 0, False, False, 0.0, 0.0,
     )  # fmt: skip
 
 
@@ -44,6 +45,39 @@ def rope_and_store(
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
 ) -> Tensor:
+    given = qkv, cache, slots, positions, rope, q_norm, k_norm
+    out = _prepare(cpu, *given, Heads())
+    return REFERENCES["rope_and_store"](*given) if out is None else out
+
+
+def prepare_heads(
+    cpu: Launcher,
+    qkv: Tensor,
+    cache: Rows,
+    slots: Tensor,
+    positions: Tensor,
+    rope: Tensor | None,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+    kind: Heads,
+) -> Tensor:
+    given = qkv, cache, slots, positions, rope, q_norm, k_norm if kind.stored else q_norm, kind
+    out = _prepare(cpu, *given)
+    return REFERENCES["prepare_heads"](*given) if out is None else out
+
+
+def _prepare(
+    cpu: Launcher,
+    qkv: Tensor,
+    cache: Rows,
+    slots: Tensor,
+    positions: Tensor,
+    rope: Tensor | None,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+    kind: Heads,
+) -> Tensor | None:
+    """None if the kernel cannot."""
     (_, kv_heads, _, dim), (tokens, width) = cache.shape, qkv.shape
     opened = open_cache(cache)
     norms = [q_norm, k_norm] if q_norm is not None and k_norm is not None else []
@@ -53,22 +87,26 @@ def rope_and_store(
         or not all(fits(norm, qkv, dim) for norm in norms)
         or (rope is not None and rope.dtype != torch.float32)
     ):
-        return REFERENCES["rope_and_store"](qkv, cache, slots, positions, rope, q_norm, k_norm)
-    kind, parts = opened
-    heads, rotary_dim = width // dim - 2 * kv_heads, dim if rope is None else rope.shape[1]
+        return None
+    holds, parts = opened
+    q_stride, kv_width = dim * (1 + kind.gated), kv_heads * dim
+    heads = (width - kind.stored * kv_width) // q_stride
+    rotary_dim = dim if rope is None else rope.shape[1]
     qkv, out, block = (
         qkv.contiguous(),
         cpu.empty(qkv.dtype, tokens, heads, dim),
         rows_in_task(width),
     )
-    k, head_bytes = qkv.data_ptr() + out.nbytes // max(tokens, 1), dim * qkv.element_size()
+    k, v = (qkv.data_ptr() + at * qkv.element_size() for at in (heads * q_stride, width - kv_width))
     q_weight, k_weight = [contiguous(norm.weight) for norm in norms] or (None, None)
     eps, offset = norms[0][1:] if norms else (0.0, 0.0)
     cpu.launch(
-        ("rope.rope_and_store", FLOATS[qkv.dtype], kind, dim, rotary_dim),
+        ("rope.rope_and_store", FLOATS[qkv.dtype], holds, dim, rotary_dim),
         blocks(tokens, block), 2 * qkv.nbytes,
-        qkv, k, k + kv_heads * head_bytes, out, *parts, indices(slots), indices(positions),
+        qkv, k, v, out, *parts, indices(slots), indices(positions),
         contiguous(rope), q_weight, k_weight,
-        tokens, block, width, heads, kv_heads, bool(norms), float(eps), float(offset),
+        tokens, block, width, heads, kv_heads if kind.stored else 0,
+        q_stride, (dim if kind.spread else rotary_dim) // 2,
+        bool(norms), kind.value_norm, float(eps), float(offset),
     )  # fmt: skip
     return out

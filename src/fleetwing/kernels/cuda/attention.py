@@ -19,6 +19,39 @@ from fleetwing.ops.quantized import Rows
 def attend(
     card: Card, q: Tensor, cache: Rows, view: CacheView, scale: float, softcap: float = 0.0
 ) -> Tensor:
+    return _attend(card, q, cache, view, scale, softcap)
+
+
+def attend_gated(
+    card: Card, q: Tensor, cache: Rows, view: CacheView, scale: float, gate: Tensor
+) -> Tensor:
+    gate = gate if gate.stride(2) == 1 else gate.contiguous()
+    return _attend(card, q, cache, view, scale, gate=gate)
+
+
+def attend_or_sink(
+    card: Card,
+    q: Tensor,
+    cache: Rows,
+    view: CacheView,
+    rows: Tensor,
+    positions: Tensor,
+    scale: float,
+    sinks: Tensor,
+) -> Tensor:
+    return _attend(card, q, cache, view, scale, sinks=sinks.contiguous())
+
+
+def _attend(
+    card: Card,
+    q: Tensor,
+    cache: Rows,
+    view: CacheView,
+    scale: float,
+    softcap: float = 0.0,
+    sinks: Tensor | None = None,
+    gate: Tensor | None = None,
+) -> Tensor:
     spec, q = view.spec, q.contiguous()
     sizes = sections(card, spec, len(q), view.max_entries, view.plain)
     group, dim = spec.heads // spec.kv_heads, spec.head_dim
@@ -30,15 +63,18 @@ def attend(
     values, scales, _, _ = unpack(card, cache)
     tensors = (view.table, view.plan, out, parts, part_weights)
     common = (*tensors, view.table.stride(0), scale, spec.kv_heads, group, dim)
+    damping = (sinks, gate, None if gate is None else gate.stride()[:2])
 
     if not view.plain:
         grid, where = (card.multiprocessors,), (sizes.members_at, sizes.tiles_at)
         usual = scale > 0 and not (spec.window or softcap) and scales is None and q.itemsize == 2
-        if card.gluon and usual and dim in (64, 128) and sizes.tile_rows == 128:
-            card.launch(attend_tiles_on_hopper, grid, q, values, *common, *where, num_warps=4)
+        if card.gluon and usual and gate is None and dim in (64, 128) and sizes.tile_rows == 128:
+            # Its warps take only tensors, so one that is never read stands in for no sinks.
+            last = (*where, part_weights if sinks is None else sinks, sinks is not None)
+            card.launch(attend_tiles_on_hopper, grid, q, values, *common, *last, num_warps=4)
         else:
             tile = prompt_tile(card, sizes.tile_rows, padded_dim, q.itemsize)
-            own = (*where, softcap, spec.window or 0, padded_dim, tile.rows, tile.block)
+            own = (*where, softcap, spec.window or 0, padded_dim, tile.rows, tile.block, *damping)
             card.launch(attend_tiles, grid, q, values, scales, *common, *own, **tile.options)
 
     tile = piece_tile(sizes.streamed, max(padded_group, 16), padded_dim, q.itemsize)
@@ -49,6 +85,7 @@ def attend(
         (sizes.pieces * spec.kv_heads,),
         *(q, values, scales, *common, card.counters(sizes.parts * spec.kv_heads), softcap),
         *(padded_group, padded_dim, tile.rows, tile.block, merged, prefetch, tile.stages == 1),
+        *damping,
         **tile.options,
     )
     return out

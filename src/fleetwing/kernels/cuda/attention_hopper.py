@@ -11,6 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from fleetwing.kernels.cuda.attention_sweep import LOG2_E
 from fleetwing.kernels.cuda.card import wait_for_inputs
 
 ROWS = gl.constexpr(64)  # For each of the two warpgroups that compute.
@@ -174,6 +175,8 @@ def _compute(
     rings: "tuple[Ring, Ring, Ring]",
     work: "Work",
     results: "tuple[gl.tensor, gl.tensor, gl.tensor]",
+    sinks: gl.tensor,
+    SINKS: gl.constexpr,
     HALF: gl.constexpr,
     SCALE: gl.constexpr,
     KV_HEADS: gl.constexpr,
@@ -223,6 +226,10 @@ def _compute(
             gl.convert_layout(state[2], by_out_row),
             gl.convert_layout(state[3], by_out_row),
         )
+        if SINKS:  # A part leaves the sink to whoever merges it.
+            in_group = (HALF * ROWS + gl.arange(0, ROWS, by_out_row)) % GROUP
+            sink = gl.load(sinks + kv_head * GROUP + in_group).to(gl.float32) * LOG2_E
+            weight += gl.where(split < 0, gl.exp2(sink - best), 0.0)
         result = total * (1 / weight)[:, None]
         if split < 0:
             # Through the queries' buffer, so that each thread gets 16 bytes to store.
@@ -259,6 +266,8 @@ def attend_tiles_on_hopper(
     DIM: gl.constexpr,
     members_at: int,
     tiles_at: int,
+    sinks: gl.tensor,
+    SINKS: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
     dtype: gl.constexpr = q.dtype.element_ty
@@ -272,8 +281,8 @@ def attend_tiles_on_hopper(
     results = out, parts, part_weights
     gl.warp_specialize(
         [
-            (_compute, (rings, work, results, 0, SCALE, KV_HEADS, GROUP, DIM)),
-            (_compute, (rings, work, results, 1, SCALE, KV_HEADS, GROUP, DIM)),
+            (_compute, (rings, work, results, sinks, SINKS, 0, SCALE, KV_HEADS, GROUP, DIM)),
+            (_compute, (rings, work, results, sinks, SINKS, 1, SCALE, KV_HEADS, GROUP, DIM)),
             (
                 _gather,
                 (

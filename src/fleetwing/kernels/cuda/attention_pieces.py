@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fleetwing.kernels.cuda.attention_sweep import load_heads, no_keys, sweep
+from fleetwing.kernels.cuda.attention_sweep import damped, load_heads, no_keys, sweep
 from fleetwing.kernels.cuda.card import is_last_to_arrive, wait_for_inputs
 
 
@@ -19,7 +19,6 @@ def _prefetch(keys: tl.tensor, DIM: tl.constexpr) -> None:
 def _merge(
     parts: tl.tensor,
     part_weights: tl.tensor,
-    out: tl.tensor,
     count: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -27,8 +26,8 @@ def _merge(
     PADDED_GROUP: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> None:
-    """Merge `count` parts of one KV head's query heads, BLOCK parts at a time."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """One part from `count` parts of a KV head's query heads, BLOCK parts at a time."""
     heads, d = tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED_DIM)
     total, best, weight = no_keys(PADDED_GROUP, PADDED_DIM)
     for start in range(0, count, BLOCK):
@@ -41,8 +40,7 @@ def _merge(
         shares, fade = tl.exp2(scores - new_best[None, :]), tl.exp2(best - new_best)
         total = total * fade[:, None] + tl.sum(values * shares[:, :, None], 0)
         best, weight = new_best, weight * fade + tl.sum(shares, 0)
-    real = (heads < GROUP)[:, None] & (d < DIM)[None, :]
-    tl.store(out + heads[:, None] * DIM + d[None, :], total / weight[:, None], real)
+    return total / weight[:, None], best + tl.log2(weight)
 
 
 @triton.jit
@@ -69,6 +67,9 @@ def attend_pieces(
     MERGED: tl.constexpr,
     PREFETCH: tl.constexpr,
     AHEAD: tl.constexpr,
+    sinks: tl.tensor | None,
+    gate: tl.tensor | None,
+    GATE_STRIDES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = KV_HEADS * GROUP
@@ -97,7 +98,9 @@ def attend_pieces(
         )  # fmt: skip
         result, mask = total / weight[:, None], (r < GROUP)[:, None] & (d < DIM)
         if part_count == 1:
-            tl.store(out + ours + r[:, None] * DIM + d, result, mask)
+            heads, score = kv_head * GROUP + tl.minimum(r, GROUP - 1), best + tl.log2(weight)
+            final = damped(result, score, sinks, gate, token, heads, GATE_STRIDES, DIM)
+            tl.store(out + ours + r[:, None] * DIM + d, final, mask)
         else:
             places = part * HEADS + kv_head * GROUP + r
             tl.store(parts + places[:, None] * DIM + d, result, mask)
@@ -109,7 +112,11 @@ def attend_pieces(
                 last = is_last_to_arrive(counters + first_part * KV_HEADS + kv_head, piece_count)
             if last:
                 start = first_part * HEADS + kv_head * GROUP
-                _merge(
-                    parts + start * DIM, part_weights + start, out + ours, part_count,
+                whole, scores = _merge(
+                    parts + start * DIM, part_weights + start, part_count,
                     HEADS, GROUP, DIM, PADDED_GROUP, PADDED_DIM, MERGED,
                 )  # fmt: skip
+                g = tl.arange(0, PADDED_GROUP)
+                own = kv_head * GROUP + tl.minimum(g, GROUP - 1)
+                whole = damped(whole, scores, sinks, gate, token, own, GATE_STRIDES, DIM)
+                tl.store(out + ours + g[:, None] * DIM + d, whole, (g < GROUP)[:, None] & (d < DIM))

@@ -10,6 +10,7 @@ import triton.language as tl
 from fleetwing.kernels.cuda.quantized import widen
 
 LOWEST = tl.constexpr(-1e30)  # Unlike -inf, it can be subtracted from itself.
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -78,6 +79,27 @@ def sweep(
             v = (v * tl.load(scales + entries + 1, real, 0.0)[:, None]).to(q.dtype)
         total = tl.dot(shares.to(v.dtype), v, total * fade[:, None], input_precision="ieee")
     return total, best, weight
+
+
+@triton.jit
+def damped(
+    result: tl.tensor,
+    log_weight: tl.tensor,
+    sinks: tl.tensor | None,
+    gate: tl.tensor | None,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    GATE_STRIDES: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """A finished result, less the sink's share and through the gate. All rows name real heads."""
+    if sinks is not None:
+        sink = tl.load(sinks + heads).to(tl.float32) * LOG2_E
+        result *= (1 / (1 + tl.exp2(sink - log_weight)))[:, None]
+    if gate is not None:
+        starts = gate + tokens.to(tl.int64) * GATE_STRIDES[0] + heads * GATE_STRIDES[1]
+        result *= tl.sigmoid(load_heads(starts, heads >= 0, DIM, result.shape[1]).to(tl.float32))
+    return result
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fleetwing.kernels.cuda.attention_sweep import load_heads, no_keys, sweep
+from fleetwing.kernels.cuda.attention_sweep import damped, load_heads, no_keys, sweep
 from fleetwing.kernels.cuda.card import wait_for_inputs
 
 
@@ -29,6 +29,9 @@ def attend_tiles(
     PADDED_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    sinks: tl.tensor | None,
+    gate: tl.tensor | None,
+    GATE_STRIDES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     wait_for_inputs(PDL)
@@ -67,7 +70,9 @@ def attend_tiles(
             d, real = tl.arange(0, PADDED_DIM)[None, :], r < count * GROUP
             result, mask = total / weight[:, None], real[:, None] & (d < DIM)
             if split < 0:
-                tl.store(out + places[:, None] + d, result, mask)
+                score = best + tl.log2(weight)
+                final = damped(result, score, sinks, gate, tokens, heads, GATE_STRIDES, DIM)
+                tl.store(out + places[:, None] + d, final, mask)
             else:
                 part = (tl.load(member + 1) + split) * (KV_HEADS * GROUP) + heads
                 tl.store(parts + part[:, None] * DIM + d, result, mask)

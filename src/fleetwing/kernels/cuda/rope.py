@@ -8,6 +8,7 @@ from fleetwing.kernels.cuda.card import Card, ceil_div, power_of_two, wait_for_i
 from fleetwing.kernels.cuda.quantized import narrow, unpack
 from fleetwing.ops.norm import Norm
 from fleetwing.ops.quantized import Rows
+from fleetwing.ops.rope import Heads
 
 
 @triton.jit
@@ -41,14 +42,19 @@ def _rope_and_store(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    GATED: tl.constexpr,
+    STORED: tl.constexpr,
+    VALUE_NORM: tl.constexpr,
+    TURNING: tl.constexpr,
     HALF: tl.constexpr,
     PADDED_HALF: tl.constexpr,
     PADDED_REST: tl.constexpr,
     ROWS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A head is two halves that turn against each other, and a rest that may be empty."""
-    ALL: tl.constexpr = HEADS + 2 * KV_HEADS
+    """A head is two halves, of which TURNING pairs turn, and a rest that may be empty."""
+    ALL: tl.constexpr = HEADS + (2 * KV_HEADS if STORED else 0)
+    GIVEN: tl.constexpr = (1 + GATED) * HEADS + STORED * KV_HEADS
     BLOCKS: tl.constexpr = (ALL + ROWS - 1) // ROWS
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     head = tl.program_id(0) % BLOCKS * ROWS + tl.arange(0, ROWS)[:, None]
@@ -57,15 +63,21 @@ def _rope_and_store(
     in_half, in_rest = (head < ALL) & (i < HALF), (head < ALL) & (j < DIM)
     a_scale = _scale(q_weight, k_weight, is_q, i, in_half, OFFSET)
     b_scale = _scale(q_weight, k_weight, is_q, HALF + i, in_half, OFFSET)
-    wait_for_inputs(PDL)
-
-    source = qkv + (token * ALL + head) * DIM
-    a = tl.load(source + i, in_half, 0.0).to(tl.float32)
-    b = tl.load(source + HALF + i, in_half, 0.0).to(tl.float32)
+    if 2 * HALF < DIM:
+        rest_scale = _scale(q_weight, k_weight, is_q, j, in_rest, OFFSET)
+    # The kernel just before this one made `qkv`, so all else is ready.
     slot = token if slots is None else tl.load(slots + token).to(tl.int64)
     if rope is not None:
-        angles = rope + tl.load(positions + token).to(tl.int64) * (2 * HALF) + i + 0 * head
-        cos, sin = tl.load(angles, i < HALF), tl.load(angles + HALF, i < HALF)
+        angles = rope + tl.load(positions + token).to(tl.int64) * (2 * TURNING) + i + 0 * head
+        cos, sin = tl.load(angles, i < TURNING, 1.0), tl.load(angles + TURNING, i < TURNING, 0.0)
+    wait_for_inputs(PDL)
+
+    given = head + GATED * tl.minimum(head, HEADS)
+    if STORED == 1:
+        given -= tl.where(is_v, KV_HEADS, 0)
+    source = qkv + (token * GIVEN + given) * DIM
+    a = tl.load(source + i, in_half, 0.0).to(tl.float32)
+    b = tl.load(source + HALF + i, in_half, 0.0).to(tl.float32)
     if 2 * HALF < DIM:
         rest = tl.load(source + j, in_rest, 0.0).to(tl.float32)
     if EPS is not None:
@@ -73,10 +85,11 @@ def _rope_and_store(
         if 2 * HALF < DIM:
             squares += tl.sum(rest * rest, 1, keep_dims=True)
         inverse = tl.rsqrt(squares / DIM + EPS)
-        a, b = tl.where(is_v, a, a * inverse * a_scale), tl.where(is_v, b, b * inverse * b_scale)
+        for_v = inverse if VALUE_NORM else 1.0
+        a *= tl.where(is_v, for_v, inverse * a_scale)
+        b *= tl.where(is_v, for_v, inverse * b_scale)
         if 2 * HALF < DIM:
-            scale = _scale(q_weight, k_weight, is_q, j, in_rest, OFFSET)
-            rest = tl.where(is_v, rest, rest * inverse * scale)
+            rest *= tl.where(is_v, for_v, inverse * rest_scale)
     if rope is not None:
         a, b = tl.where(is_v, a, a * cos - b * sin), tl.where(is_v, b, b * cos + a * sin)
 
@@ -134,12 +147,28 @@ def rope_and_store(
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
 ) -> Tensor:
-    _, kv_heads, _, dim = cache.shape
-    count, all_heads = len(qkv), qkv.shape[1] // dim
-    heads = all_heads - 2 * kv_heads
+    return prepare_heads(card, qkv, cache, slots, positions, rope, q_norm, k_norm, Heads())
+
+
+def prepare_heads(
+    card: Card,
+    qkv: Tensor,
+    cache: Rows,
+    slots: Tensor,
+    positions: Tensor,
+    rope: Tensor | None,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+    kind: Heads,
+) -> Tensor:
+    count, (_, kv_heads, _, dim) = len(qkv), cache.shape
+    heads = (qkv.shape[1] // dim - kind.stored * kv_heads) // (1 + kind.gated)
+    all_heads = heads + (2 * kv_heads if kind.stored else 0)
     q = qkv.new_empty(count, heads, dim)
-    half = (dim if rope is None else rope.shape[1]) // 2
-    rows = max(1024 // power_of_two(half), 1)
+    turning = (dim if rope is None else rope.shape[1]) // 2
+    half = dim // 2 if kind.spread else turning
+    rows = max(2048 // power_of_two(dim), 1)
+    k_norm = k_norm if kind.stored else q_norm
     norms = (q_norm.weight, *k_norm) if q_norm and k_norm else (None,) * 4
     # For an 8-bit cache, keys and values stop over in a plain one, in the order of their tokens.
     plain = cache if isinstance(cache, Tensor) else qkv.new_empty(count, kv_heads, 2, dim)
@@ -148,9 +177,10 @@ def rope_and_store(
         (count * ceil_div(all_heads, rows),),
         *(qkv.contiguous(), q, plain, slots if plain is cache else None),
         *(positions, rope, *norms, heads, kv_heads, dim),
+        *(int(kind.gated), kind.stored, kind.value_norm, turning),
         *(half, power_of_two(half), power_of_two(max(dim - 2 * half, 1)), rows),
     )
-    if plain is not cache:
+    if plain is not cache and kind.stored:
         store_kv(card, plain[:, :, 0], plain[:, :, 1], cache, slots)
     return q
 

@@ -36,7 +36,7 @@ def qwen2_moe(config: HubConfig) -> DecoderSpec:
         for i in range(len(spec.layers))
     ]
     shared = MlpSpec(config["shared_expert_intermediate_size"], activation(config))
-    return _with_experts(with_windows(spec, config, early_even), config, shared)
+    return with_experts(with_windows(spec, config, early_even), config, shared)
 
 
 @family("qwen3_moe")
@@ -44,7 +44,7 @@ def qwen3_moe(config: HubConfig) -> DecoderSpec:
     config = _settle(config)
     base = llama(config)
     spec = with_attention(base, head_norm=base.norm, window=config["sliding_window"])
-    return _with_experts(spec, config, None)
+    return with_experts(spec, config, None)
 
 
 def _settle(config: HubConfig) -> HubConfig:
@@ -59,7 +59,7 @@ def _late_layers(config: HubConfig) -> list[bool]:
     ]
 
 
-def _with_experts(spec: DecoderSpec, config: HubConfig, shared: MlpSpec | None) -> DecoderSpec:
+def with_experts(spec: DecoderSpec, config: HubConfig, shared: MlpSpec | None) -> DecoderSpec:
     experts = ExpertsSpec(
         count=config["num_experts" if "num_experts" in config else "num_local_experts"],
         top_k=config["num_experts_per_tok"],

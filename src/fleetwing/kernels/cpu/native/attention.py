@@ -30,6 +30,7 @@ def attend(memory: Memory, dtype: str, kind: str, dim: int, group: int) -> Any:
         scales="float32",
         table="int32",
         plan="int32",
+        sinks="float32",
     )
     def run(
         task: int,
@@ -49,6 +50,7 @@ def attend(memory: Memory, dtype: str, kind: str, dim: int, group: int) -> Any:
         window: int,
         scale: float,
         softcap: float,
+        sinks: Pointer,
     ) -> None:
         (index, kv_head), split = divmod(task // splits, kv_heads), task % splits
         while entries and index * block >= plan[2] * group:
@@ -60,13 +62,15 @@ def attend(memory: Memory, dtype: str, kind: str, dim: int, group: int) -> Any:
         slots, start, count, offset = table + plan[0] * table_width, plan[1], plan[2], plan[3]
         head, size = kv_head * head_stride, kv_heads * group * dim
         at = offset * size + kv_head * group * dim
+        if sinks:
+            sinks += kv_head * group
         # Scores end up in units of ln 2, after the cap if there is one.
         gain, cap = scale / softcap if softcap else scale * LOG2_E, softcap * LOG2_E
         if count * group >= few:
             first, left = index * block, min(block, count * group - index * block)
             chunk(
                 q + at, out + at, size, cache, scales, slots, stride, head,
-                start, first, left, window, gain, cap,
+                start, first, left, window, gain, cap, sinks,
             )  # fmt: skip
             return
         partial = partials + task * partial_size if partials else local("float32", partial_size)
@@ -75,7 +79,7 @@ def attend(memory: Memory, dtype: str, kind: str, dim: int, group: int) -> Any:
             first, last = end - seen * (split + 1) // splits, end - seen * split // splits
             token(q + at, partial, cache, scales, slots, stride, head, first, last, gain, cap)
             if not partials:
-                finish(partial, out + at, 1, group)
+                finish(partial, out + at, sinks, 1, group)
             at += size
 
     return run
@@ -84,12 +88,20 @@ def attend(memory: Memory, dtype: str, kind: str, dim: int, group: int) -> Any:
 def merge(memory: Memory, dtype: str, dim: int) -> Any:
     finish = merger(memory, dim)
 
-    @kernel(partials="float32", out=dtype)
+    @kernel(partials="float32", out=dtype, sinks="float32")
     def run(
-        task: int, partials: Pointer, out: Pointer, count: int, splits: int, group: int
+        task: int,
+        partials: Pointer,
+        out: Pointer,
+        sinks: Pointer,
+        count: int,
+        splits: int,
+        group: int,
+        kv_heads: int,
     ) -> None:
         for i in range(count):
             own = partials + i * splits * group * (dim + PARTIAL_EXTRA)
-            finish(own, out + i * group * dim, splits, group)
+            own_sinks = sinks + i % kv_heads * group if sinks else sinks
+            finish(own, out + i * group * dim, own_sinks, splits, group)
 
     return run

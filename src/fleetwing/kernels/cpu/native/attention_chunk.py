@@ -5,7 +5,7 @@ from typing import Any
 
 from fleetwing.kernels.cpu.attention import PANELS
 from fleetwing.kernels.cpu.native.activation import tanh
-from fleetwing.kernels.cpu.native.attention_token import LOWEST
+from fleetwing.kernels.cpu.native.attention_token import LOWEST, sink_mass
 from fleetwing.kernels.cpu.native.cache import cache_access
 from fleetwing.kernels.cpu.native.memory import (
     Memory,
@@ -79,6 +79,7 @@ def many_tokens(memory: Memory, dtype: str, kind: str, dim: int, group: int) -> 
         window: int,
         scale: float,
         softcap: float,
+        sinks: Pointer,
     ) -> None:
         """Query i is head i % group of the token at position start + i // group."""
         queries, sums = local(operand, heads_size), local("float32", heads_size)
@@ -147,8 +148,9 @@ def many_tokens(memory: Memory, dtype: str, kind: str, dim: int, group: int) -> 
         for i in range(count):
             (p, lane), (token, h) = divmod(i, panel), divmod(first_query + i, group)
             x = gather(sums + p * width * panel + lane, panel, dim)
-            store(
-                out + token * token_stride + h * dim, x * (1 / states[(3 * p + 1) * panel + lane])
-            )
+            peak, mass = states[3 * p * panel + lane], states[(3 * p + 1) * panel + lane]
+            if sinks:
+                mass += sink_mass(sinks[h], peak)
+            store(out + token * token_stride + h * dim, x * (1 / mass))
 
     return attend

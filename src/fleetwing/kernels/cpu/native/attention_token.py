@@ -12,6 +12,7 @@ from fleetwing.kernels.cpu.native.memory import (
 )
 from fleetwing.kernels.cpu.native.types import Pointer, inline
 from fleetwing.kernels.cpu.native.vector import (
+    LOG2_E,
     arange,
     exp2,
     full,
@@ -23,6 +24,12 @@ from fleetwing.kernels.cpu.native.vector import (
 LOWEST = -1e30  # Where a running maximum starts. It is finite, so that masked scores weigh 0.
 KEYS = 32  # In a block.
 AHEAD = 48  # Tokens by which prefetching leads.
+
+
+@inline
+def sink_mass(sink: float, peak: float) -> float:
+    """Its weight, where that of `peak` is 1. Beyond the cap, the keys' share is nothing anyway."""
+    return total(exp2(full(min(sink * LOG2_E - peak, 100.0), 1)))
 
 
 def one_token(memory: Memory, kind: str, dim: int, group: int) -> Any:
@@ -93,7 +100,7 @@ def merger(memory: Memory, dim: int) -> Any:
     load, store, size = memory.load, memory.store, dim + PARTIAL_EXTRA
 
     @inline
-    def merge(partials: Pointer, out: Pointer, splits: int, group: int) -> None:
+    def merge(partials: Pointer, out: Pointer, sinks: Pointer, splits: int, group: int) -> None:
         for h in range(group):
             peak = partials[h * size + dim]
             for split in range(splits):
@@ -104,6 +111,8 @@ def merger(memory: Memory, dim: int) -> Any:
                 fade = total(exp2(full(own[dim] - peak, 1)))
                 sums += load(own, dim) * fade
                 mass += own[dim + 1] * fade
+            if sinks:
+                mass += sink_mass(sinks[h], peak)
             store(out + h * dim, sums * (1 / mass))
 
     return merge

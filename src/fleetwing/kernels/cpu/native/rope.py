@@ -11,7 +11,10 @@ from fleetwing.ops.quantized import LARGEST, SMALLEST_SCALE
 
 
 def rope_and_store(memory: Memory, dtype: str, kind: str, dim: int, rotary_dim: int) -> Any:
-    """A task is a block of tokens. `kind` is what the cache holds."""
+    """A task is a block of tokens. `kind` is what the cache holds.
+
+    Of each head, `rotary_dim` / 2 numbers turn against those that lie `partner` further on.
+    """
     load, store = memory.load, memory.store
     half, limit, scaled = max(rotary_dim // 2, 1), LARGEST.get(kind, 1.0), kind in LARGEST
 
@@ -48,7 +51,10 @@ def rope_and_store(memory: Memory, dtype: str, kind: str, dim: int, rotary_dim: 
         stride: int,
         heads: int,
         kv_heads: int,
+        q_stride: int,
+        partner: int,
         normed: int,
+        value_norm: int,
         eps: float,
         offset: float,
     ) -> None:
@@ -57,21 +63,21 @@ def rope_and_store(memory: Memory, dtype: str, kind: str, dim: int, rotary_dim: 
             for head in range(-heads, 2 * kv_heads):  # Queries, then keys and values in turn.
                 is_value = head >= 0 and head & 1 == 1
                 if head < 0:
-                    source, weight = q + (heads + head) * dim, q_weight
+                    source, weight = q + (heads + head) * q_stride, q_weight
                 else:
                     source, weight = (v if is_value else k) + (head >> 1) * dim, k_weight
                 x = load(source + token * stride, dim)
-                if normed and not is_value:
+                if normed and (value_norm or not is_value):
                     x *= 1 / math.sqrt(total(x * x) / dim + eps)
-                    if weight:
+                    if weight and not is_value:
                         x *= load(weight, dim) + offset
                 if rope and not is_value:
                     angles = rope + positions[token] * rotary_dim
                     cos, sin = load(angles, half), load(angles + half, half)
                     store(spare, x)
-                    a, b = load(spare, half), load(spare + half, half)
+                    a, b = load(spare, half), load(spare + partner, half)
                     store(spare, a * cos - b * sin)
-                    store(spare + half, b * cos + a * sin)
+                    store(spare + partner, b * cos + a * sin)
                     x = load(spare, dim)
                 if head < 0:
                     store(out + (token * heads + heads + head) * dim, x)

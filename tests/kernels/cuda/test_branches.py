@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from fleetwing.kernels.cuda import twins
+from fleetwing.ops.norm import Norm
+from fleetwing.ops.op import REFERENCES
+from fleetwing.ops.rope import Heads
+from tests.kernels.cuda.twin import assert_close, both, widen
+
+
+@pytest.mark.parametrize(("shape", "scaled"), [((1, 5376), True), ((7, 83), False)])
+def test_add_normed(card, random, shape, scaled):
+    norm, scale = Norm(random(shape[1]), 0.1, 1.0), random(1) if scaled else None
+
+    assert_close(*both(card, "add_normed", random(*shape), random(*shape, std=5), norm, scale))
+
+
+def test_gate_values(card, random):
+    values = random(3, 4, 1100)[:, 2]
+
+    assert_close(*both(card, "gate_values", random(3, 1100, std=3), values, "gelu_tanh"))
+
+
+@pytest.mark.parametrize(
+    ("dim", "rotary", "kind"),
+    [
+        (256, 64, Heads(gated=True)),
+        (512, 128, Heads(stored=1, value_norm=True, spread=True)),
+        (80, 24, Heads(gated=True, stored=1, value_norm=True)),
+        (24, 6, Heads(stored=0, spread=True)),
+    ],
+)
+def test_prepare_heads(card, random, dim, rotary, kind):
+    heads, kv_heads = 9, 3
+    cache, norms = random(9, kv_heads, 2, dim), [Norm(random(dim), 1e-3, 1.0) for _ in range(2)]
+    places = torch.tensor([[7, 2, 8, 1], [0, 49, 5, 5]], dtype=torch.int32, device=card.device)
+    qkv = random(4, ((1 + kind.gated) * heads + kind.stored * kv_heads) * dim, std=3)
+    args = qkv, cache, *places, random(50, rotary).float(), *norms, kind
+    wide = widen(args)
+
+    assert_close(twins(card)["prepare_heads"](*args), REFERENCES["prepare_heads"](*wide))
+    assert_close(cache, wide[1])
