@@ -32,7 +32,7 @@ def test_adapters_and_the_base_model_share_captured_steps(base, tmp_path):
     prompts = [*PROMPTS[:3], [VOCAB + 4, *PROMPTS[3]]]
     judge = Judge(base.folder)
     engine = judge.engine(enable_lora=True, max_num_seqs=4, max_num_batched_tokens=128, **SMALL)
-    assert engine.runner._steps
+    assert engine.runner.steps._captured
     requests = [ask(o, p, 24, logprobs=ALTERNATIVES) for o, p in zip(oracles, prompts, strict=True)]
 
     results = run(engine, requests)

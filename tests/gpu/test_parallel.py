@@ -33,7 +33,7 @@ def test_offload_frees_memory_and_changes_nothing(model):
         results.append(model.check(engine, PROMPTS, 8))
         run(engine, [request(PROMPTS[1], 2, prompt_logprobs=1)])  # A step that is not captured.
         results.append(model.check(engine, PROMPTS, 8))
-        assert engine.runner._steps
+        assert engine.runner.steps._captured
         held.append(allocated())
         engine.close()
         del engine

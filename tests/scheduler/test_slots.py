@@ -26,5 +26,5 @@ def test_eviction_takes_the_ends_of_the_least_recently_used_prompts():
 
     tree.evict(0, 14)
 
-    assert [tree.match("", keys).shape[1] for keys in prompts] == [10, 0, 6]
+    assert [tree.match("", keys).pages.shape[1] for keys in prompts] == [10, 0, 6]
     assert pool.free == 14

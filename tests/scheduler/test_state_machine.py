@@ -19,6 +19,7 @@ from fleetwing.core.cache import Capacity, PoolSpec
 from fleetwing.core.output import StepOutput
 from fleetwing.core.request import Request
 from fleetwing.core.step import StepResult
+from fleetwing.runner.inputs import Shape, find_runs, lay_out
 from fleetwing.scheduler import slots
 from fleetwing.scheduler.scheduler import Scheduler
 
@@ -44,6 +45,7 @@ class Device:
         self.capacity = capacity
         self.tokens, self.salts, self.pages = {}, {}, {}
         self.memory = [{} for _ in capacity.pools]
+        self.states = {}
 
     def run(self, plan):
         for admission in plan.admissions:
@@ -52,6 +54,11 @@ class Device:
             self.pages[admission.row] = {}
         for grant in plan.grants:
             self.pages[grant.row].update(enumerate(grant.pages.T.tolist(), grant.first_page))
+        for entry, token in plan.drafts.items():
+            self.tokens[plan.rows[entry]][plan.starts[entry] :] = [token]
+        assert len(plan.rows) <= self.capacity.entries
+        if self.capacity.states:
+            self.recur(plan)
         entries = list(zip(plan.rows, plan.starts, plan.counts, strict=True))
         assert sum(plan.counts) <= self.capacity.step_tokens
         for group, (pool, memory) in enumerate(zip(self.capacity.pools, self.memory, strict=True)):
@@ -66,12 +73,29 @@ class Device:
         for length, members in plan.shared:
             assert len({self.kv(plan.rows[m], length - 1) for m in members}) == 1
             assert all(plan.starts[m] >= length for m in members)
-        drawn = []
-        for row, start, count in (entries[i] for i in plan.sampled):
-            assert len(self.tokens[row]) == start + count
-            drawn.append(next_token(self.tokens[row]))
-            self.tokens[row].append(drawn[-1])
+        places = [(row, start + count) for row, start, count in (entries[i] for i in plan.sampled)]
+        assert all(len(self.tokens[row]) >= length for row, length in places)
+        drawn = [next_token(self.tokens[row][:length]) for row, length in places]
+        for (row, length), token in zip(places, drawn, strict=True):
+            self.tokens[row][length : length + 1] = [token]
         return StepResult(drawn)
+
+    def recur(self, plan):
+        """Hold the plan to the contract of `Runs`, in which a state is all the tokens so far."""
+        tokens = sum(plan.counts)
+        layout = lay_out(plan, Shape(tokens, False), self.capacity.entries)
+        runs, saved = find_runs(plan, layout), {}
+        for offset, count, source in zip(runs.offsets, runs.counts, runs.sources, strict=True):
+            entry = layout.offsets.tolist().index(offset)
+            row, start = plan.rows[entry], plan.starts[entry]
+            assert self.states[source] == self.kv(row, start - 1) if source else start == 0
+            assert runs.saves[offset + count - 1]
+            for i in np.flatnonzero(runs.saves[offset : offset + count]):
+                slot = runs.saves[offset + i]
+                assert slot <= self.capacity.states and slot not in saved
+                assert runs.sources.tolist().count(slot) == (slot == source)
+                saved[slot] = self.kv(row, start + i)
+        self.states |= saved
 
     def slot(self, row, group, position):
         index, offset = divmod(position, self.capacity.page_size)
@@ -94,10 +118,11 @@ class Machine(RuleBasedStateMachine):
         budget=st.sampled_from([3, 16, 200]),
         depth=st.integers(1, 3),
         caching=st.sampled_from([True, True, False]),
+        states=st.sampled_from([0, 0, 2, 5, 20]),
     )
-    def start(self, page, windows, tokens, budget, depth, caching):
+    def start(self, page, windows, tokens, budget, depth, caching, states):
         pools = tuple(PoolSpec(tokens // page, window) for window in windows)
-        self.capacity = Capacity(4, budget, MAX_LENGTH, page, pools, depth)
+        self.capacity = Capacity(4, budget, MAX_LENGTH, page, pools, depth, states, 8)
         self.scheduler, self.device = Scheduler(self.capacity, caching), Device(self.capacity)
         self.ids, self.open, self.outputs, self.in_flight = itertools.count(), {}, {}, deque()
 
@@ -129,19 +154,40 @@ class Machine(RuleBasedStateMachine):
         for _ in range(count):
             self.step()
 
+    @rule(right=st.lists(st.booleans(), min_size=1, max_size=3), abort=st.booleans())
+    def draft(self, right, abort):
+        while self.in_flight:
+            self.commit()
+        drafts = {}
+        for seq in self.scheduler.running.values():
+            tokens = seq.tokens().tolist()
+            for is_right in right:
+                tokens.append(next_token(tokens) + (not is_right))
+            drafts[seq] = tokens[-len(right) :] if seq.output else []
+        if plan := self.scheduler.plan(drafts):
+            self.in_flight.append((plan, self.device.run(plan)))
+            self.reached.update(["drafts"] * len(plan.drafts))
+            if abort:
+                self.abort(0)
+            self.commit()
+
     def step(self):
         if plan := self.scheduler.plan():
             self.in_flight.append((plan, self.device.run(plan)))
             self.reached.update(["shared"] * len(plan.shared))
+            self.reached.update(["marks"] * len(plan.marks))
         assert self.in_flight or not self.open, "requests wait, and nothing is under way"
         if self.in_flight and (plan is None or len(self.in_flight) == self.capacity.depth):
-            out = StepOutput()
-            self.scheduler.commit(*self.in_flight.popleft(), out)
-            for id_, token in zip(out.ids, out.tokens, strict=True):
-                assert id_ in self.open
-                self.outputs[id_].append(token)
-            for id_ in out.finished:
-                assert self.outputs[id_] == continuation(self.open.pop(id_))
+            self.commit()
+
+    def commit(self):
+        out = StepOutput()
+        self.scheduler.commit(*self.in_flight.popleft(), out)
+        for id_, token in zip(out.ids, out.tokens, strict=True):
+            assert id_ in self.open
+            self.outputs[id_].append(token)
+        for id_ in out.finished:
+            assert self.outputs[id_] == continuation(self.open.pop(id_))
 
     @invariant()
     def every_page_is_accounted_for(self):
@@ -154,6 +200,12 @@ class Machine(RuleBasedStateMachine):
             assert sorted(kept) == np.flatnonzero(pool.kept).tolist()
             assert sorted([*free, *{*used, *kept}]) == list(range(1, pool.size + 1))
             assert pool.in_use == len(set(used))
+        if states := self.scheduler.slots.states:
+            pool, kept = states.pool, [node.state for node in nodes if node.state]
+            assert sorted(kept) == np.flatnonzero(pool.kept).tolist()
+            held = {*kept, *np.flatnonzero(pool.users).tolist()}
+            assert sorted([*pool._stack[: pool.free], *held]) == list(range(1, pool.size + 1))
+            assert pool.users.min() == 0
 
     def teardown(self):
         if not hasattr(self, "scheduler"):
@@ -165,12 +217,20 @@ class Machine(RuleBasedStateMachine):
         stats = self.scheduler.stats()
         assert (stats.running, stats.waiting, stats.slots_in_use) == (0, 0, 0)
         self.reached.update(k for k in ("preemptions", "prefix_hit_tokens") if getattr(stats, k))
+        self.reached.update(["snapshots"] * bool(self.capacity.states and stats.prefix_hit_tokens))
 
 
 def test_no_slot_leaks_or_is_shared_wrongly_and_no_request_starves(monkeypatch):
     monkeypatch.setattr(slots, "MIN_SHARED", 16)
-    thorough = settings(max_examples=120, stateful_step_count=20, deadline=None, database=None)
+    thorough = settings(max_examples=200, stateful_step_count=20, deadline=None, database=None)
 
     run_state_machine_as_test(seed(0)(Machine), settings=thorough)
 
-    assert Machine.reached == {"preemptions", "prefix_hit_tokens", "shared"}
+    assert Machine.reached == {
+        "preemptions",
+        "prefix_hit_tokens",
+        "shared",
+        "drafts",
+        "marks",
+        "snapshots",
+    }

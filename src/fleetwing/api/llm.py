@@ -168,7 +168,7 @@ class LLM:
         with self._lock:
             engine, eager = self._running(), self.config.device.enforce_eager
             if self._asleep:
-                engine.on_every_rank(training.wake_up, engine.capacity.pools, eager)
+                engine.on_every_rank(training.wake_up, engine.capacity, eager)
                 self._asleep = False
 
     def close(self) -> None:

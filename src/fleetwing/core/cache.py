@@ -42,3 +42,16 @@ class Capacity:
     page_size: int
     pools: tuple[PoolSpec, ...]
     depth: int = 1  # Steps in flight.
+    states: int = 0  # Slots for recurrent states, numbered from 1. Each spans all such layers.
+    draft_entries: int = 0  # Drafts may fill a step up to this many entries.
+    draft_length: int = 0  # The longest context in which tokens can be drafted.
+    overrun: int = 0  # Of `step_tokens`, those set aside to finish an image that must stay whole.
+
+    @property
+    def budget(self) -> int:
+        return self.step_tokens - self.overrun
+
+    @property
+    def entries(self) -> int:
+        """The most that a step can have."""
+        return max(self.rows, self.draft_entries)

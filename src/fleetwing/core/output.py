@@ -26,6 +26,9 @@ class Stats(Struct, frozen=True):
     preemptions: int = 0
     prefix_queried_tokens: int = 0
     prefix_hit_tokens: int = 0
+    drafts: int = 0  # Times that a request's step had drafted tokens.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class TokenLogprobs(Struct, frozen=True, array_like=True):
@@ -48,7 +51,7 @@ class StepOutput(Struct):
 
     started: dict[int, int] = {}  # First scheduled: prompt tokens found in the prefix cache.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}  # The next ones, from position 1 on.
-    ids: list[int] = []  # ids[i] generated tokens[i].
+    ids: list[int] = []  # ids[i] generated tokens[i]. With drafts, an id may come several times.
     tokens: list[int] = []
     logprobs: dict[int, list[TokenLogprobs]] = {}  # One for each of the request's new tokens.
     finished: dict[int, Finish] = {}  # Aborted requests get no entry.

@@ -8,6 +8,7 @@ from fleetwing.core.output import TokenLogprobs
 from fleetwing.core.request import Request
 
 FAULT = -1  # Stands for the token of a row whose logits allow no draw: NaN, +inf or all -inf.
+UNKNOWN = -1  # Stands for a draft that a model will write on the device.
 RUN = 32  # Slots are granted in runs this long, so that most decode steps need no new ones.
 
 
@@ -41,7 +42,8 @@ class Scoring:
 class StepPlan:
     """Entry i computes counts[i] tokens of rows[i], from position starts[i] on.
 
-    A plan never holds a sampled value: those feed back on the device.
+    A plan never holds a sampled value: those feed back on the device. A draft is one more entry
+    of one token, right after its row's last. It is right if that entry draws the same token.
     """
 
     rows: list[int] = field(default_factory=list)
@@ -54,6 +56,12 @@ class StepPlan:
     released: list[int] = field(default_factory=list)  # Rows given up since the last plan.
     admissions: list[Admission] = field(default_factory=list)
     grants: list[Grant] = field(default_factory=list)
+    drafts: dict[int, int] = field(default_factory=dict)  # Their tokens, by entry.
+    # With recurrent layers: the state that each entry starts from (0 is the empty one), the slot
+    # that gets its last, and by entry the (position, slot) of any that it saves on the way.
+    sources: list[int] = field(default_factory=list)
+    targets: list[int] = field(default_factory=list)
+    marks: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,4 +71,5 @@ class StepResult:
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     refused: dict[int, str] = field(
         default_factory=dict
-    )  # By row: why the model would not admit it.
+    )  # By row: why the model would not have it.
+    drafts: dict[int, int] = field(default_factory=dict)  # Those that the plan left UNKNOWN.

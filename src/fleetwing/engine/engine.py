@@ -9,12 +9,14 @@ import msgspec
 from fleetwing.core.config import Config
 from fleetwing.core.output import EngineInfo, Finish, Stats, StepOutput
 from fleetwing.core.request import Request
-from fleetwing.core.step import StepPlan, StepResult
+from fleetwing.core.step import UNKNOWN, StepPlan, StepResult
 from fleetwing.engine.grammars import Grammars
 from fleetwing.platforms import Platform, load_platform
 from fleetwing.runner.sampler import Masks
 from fleetwing.runner.startup import start_runner
 from fleetwing.scheduler.scheduler import Scheduler
+from fleetwing.scheduler.sequence import Drafts
+from fleetwing.scheduler.speculator import Speculator
 
 if TYPE_CHECKING:
     from fleetwing.engine.ranks.workers import Workers
@@ -44,6 +46,8 @@ class Engine:
             from fleetwing.engine.microbatches import PipelineScheduler
 
             self.scheduler = PipelineScheduler(capacity, config.cache.enable_prefix_caching, stages)
+        drafting = config.speculation.drafting
+        self.speculator = Speculator(drafting, capacity) if drafting else None
         self.grammars = Grammars(config, model.vocab_size)
         self.info = EngineInfo(
             model_impl=model.impl,
@@ -69,7 +73,14 @@ class Engine:
     def stats(self) -> Stats:
         stats = self.scheduler.stats()
         if self._compiling:
-            return msgspec.structs.replace(stats, waiting=stats.waiting + len(self._compiling))
+            stats = msgspec.structs.replace(stats, waiting=stats.waiting + len(self._compiling))
+        if score := self.speculator:
+            stats = msgspec.structs.replace(
+                stats,
+                drafts=score.tries,
+                drafted_tokens=score.drafted,
+                accepted_tokens=score.accepted,
+            )
         return stats
 
     def add(self, request: Request) -> None:
@@ -92,7 +103,8 @@ class Engine:
         out = StepOutput()
         if self._compiling:
             self._take_compiled(out)
-        if plan := self.scheduler.plan():
+        drafts = self._drafts(self.speculator, out) if self.speculator else None
+        if plan := self.scheduler.plan(drafts):
             self.runner.forward(plan)
             masks = self._masks(plan, out) if self._guided else None
             self._in_flight.append((plan, self.runner.sample(plan, masks)))
@@ -127,6 +139,20 @@ class Engine:
                 self.abort(request.id)
                 out.finished[request.id] = Finish("error", error, bad_request=True)
 
+    def _drafts(self, speculator: Speculator, out: StepOutput) -> Drafts:
+        """A draft follows from known tokens, and leaves lengths unknown until it is checked. So
+        the host waits for the device before and after such a step, and otherwise works ahead."""
+        running = self.scheduler.running.values()
+        if (
+            self._in_flight
+            and not self._in_flight[-1][0].drafts
+            and not speculator.propose(running)
+        ):
+            return {}
+        while self._in_flight:
+            self._commit_oldest(out)
+        return speculator.propose(running)
+
     def _masks(self, plan: StepPlan, out: StepOutput) -> Masks | None:
         ids = [self.scheduler.running[plan.rows[entry]].request.id for entry in plan.sampled]
         if self._guided.isdisjoint(ids):
@@ -134,20 +160,28 @@ class Engine:
         # A mask follows from the tokens before it. The forward pass just queued hides this wait.
         while self._in_flight:
             self._commit_oldest(out)
-        index = [i for i, request_id in enumerate(ids) if request_id in self._guided]
-        return (index, self.grammars.masks([ids[i] for i in index])) if index else None
+        guesses = self.runner.drafts() if UNKNOWN in plan.drafts.values() else plan.drafts
+        firsts: dict[int, int] = {}
+        drafts: dict[int, list[int]] = {}
+        for i, (entry, request_id) in enumerate(zip(plan.sampled, ids, strict=True)):
+            if request_id in self._guided and firsts.setdefault(request_id, i) != i:
+                drafts.setdefault(request_id, []).append(guesses[entry])
+        # A draft that the grammar rules out cannot be drawn, so what follows it needs no mask.
+        drafts = {r: new[: self.grammars.allowed(r, new)] for r, new in drafts.items()}
+        index = [i + j for r, i in firsts.items() for j in range(1 + len(drafts.get(r, ())))]
+        return (index, self.grammars.masks(list(firsts), drafts)) if index else None
 
     def _commit_oldest(self, out: StepOutput) -> None:
         plan, wait = self._in_flight[0]
         result = wait()  # After Ctrl-C here, the step is still there to be collected.
         self._in_flight.popleft()
         known = len(out.ids)
+        if self.speculator:
+            self.speculator.record(plan, result, self.scheduler.running)
         self.scheduler.commit(plan, result, out)
         if not self._guided:
             return
-        for request_id, token in zip(out.ids[known:], out.tokens[known:], strict=True):
-            goes_on = request_id in self._guided and request_id not in out.finished
-            if goes_on and (error := self.grammars.advance(request_id, token)):
-                out.finished[request_id] = Finish("error", error)
+        errors = self.grammars.advance_all(out.ids[known:], out.tokens[known:])
+        out.finished |= {request_id: Finish("error", why) for request_id, why in errors.items()}
         for request_id in self._guided.intersection(out.finished):
             self.abort(request_id)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fleetwing.ops.attention import CacheView, Layout
+from fleetwing.ops.images import Span
 from fleetwing.ops.quantized import Rows
 from fleetwing.ops.recurrent import State, StateView
 
@@ -23,3 +24,5 @@ class Batch:
     states: Sequence[tuple[State, StateView]] = ()  # In the order of the model's `state_specs`.
     # For a prediction head: what was handed on for the token before each of `ids`.
     previous: Tensor | None = None
+    rope: Tensor | None = None  # In place of the layers' own tables. `positions` then index it.
+    images: Sequence[Span] = ()  # Runs of tokens that see each other both ways.

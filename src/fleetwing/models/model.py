@@ -30,6 +30,16 @@ class Model(nn.Module, ABC):
     state_specs: Sequence[StateSpec] = ()  # One for each recurrent layer.
     accepts_images = False
     capturable = True  # `forward` and `logits` can be captured and replayed.
+    host_ops: frozenset[str] = frozenset()  # Ops that it can be captured with only as twins.
+    image_bytes = 0  # Device memory that encoding its largest image takes.
+    overrun = 0  # Tokens that a step may take beyond its budget, to finish an image.
+    predictor: (
+        "Model | None"  # The checkpoint's head for the token after next, if it was asked for.
+    )
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.predictor = None
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:
@@ -38,6 +48,17 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """[rows, hidden] -> `out`, which is [rows, vocabulary] in float32."""
+
+    def hand_on(self, hidden: Tensor) -> Tensor:
+        """What a predictor takes as `batch.previous`, from what `forward` returned."""
+        return hidden
+
+    def started(self) -> None:
+        """Start-up is over, so slow work may begin in the background."""
+
+    def prepare(self, layout: Layout) -> dict[int, str]:
+        """Get ready for a step's entries. Returns the rows that cannot be computed, and why."""
+        return {}
 
     def admit(self, row: int, request: Request) -> None:
         """A request has taken this row, for the first time or after a preemption."""

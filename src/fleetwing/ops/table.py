@@ -26,6 +26,12 @@ def take_rows(x: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 @op
+def put_rows(table: Tensor, index: Tensor, x: Tensor) -> None:
+    """table[index] = x. A row that is named twice may get either value, or a mix."""
+    table[index] = x
+
+
+@op
 def embed(ids: Tensor, weight: Rows) -> Tensor:
     """[tokens] -> [tokens, hidden]. Apart from `take_rows`, since a platform may pack `weight`."""
     return dense(weight[ids])

@@ -21,7 +21,8 @@ class CudaPlatform(Platform):
         depth=2,
         own_memory=True,
         plain_buckets=(1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 1025, 64)),
-        mixed_buckets=(16, *range(32, 256, 32), *range(256, 1024, 64), *range(1024, 2049, 128)),
+        mixed_buckets=(16, *range(32, 256, 32), *range(256, 1024, 64), *range(1024, 3073, 128)),
+        draft_entries=128,
     )
 
     def __init__(self, device: str = "cuda", hopper: bool = True) -> None:

@@ -24,6 +24,8 @@ class Tuning:
     # Token counts at which steps are captured: plain ones (see Layout), and the others.
     plain_buckets: tuple[int, ...] = ()
     mixed_buckets: tuple[int, ...] = ()
+    # A step of up to this many tokens costs little more than a smaller one, so drafts may fill it.
+    draft_entries: int = 24
 
 
 class Platform(ABC):

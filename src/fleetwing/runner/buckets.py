@@ -11,7 +11,7 @@ from fleetwing.runner.inputs import Shape
 class Buckets:
     def __init__(self, tuning: Tuning, limits: Capacity) -> None:
         # Also the counts of sampled rows.
-        self.plain = _up_to(tuning.plain_buckets, min(limits.rows, limits.step_tokens))
+        self.plain = _up_to(tuning.plain_buckets, min(limits.entries, limits.step_tokens))
         self.mixed = _up_to(tuning.mixed_buckets, limits.step_tokens)
 
     def shapes(self) -> list[Shape]:

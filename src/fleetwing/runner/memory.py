@@ -1,7 +1,7 @@
 """Divides the memory that the weights leave among the cache groups."""
 
 import bisect
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fleetwing.core.cache import CacheSpec, Capacity, PoolSpec
 from fleetwing.core.errors import ConfigError
@@ -9,12 +9,23 @@ from fleetwing.core.step import RUN
 from fleetwing.ops.cache import slot_bytes
 
 MIN_CONTEXT = 16
+MIN_STATES = 2  # A request's own, and the snapshot that it starts from.
 
 
 @dataclass(frozen=True)
 class CachePlanner:
     layers: dict[CacheSpec, int]  # How many each group has.
     limits: Capacity  # Without pools, and with the longest context that is wanted.
+    state_bytes: int = 0  # Of one slot, in all recurrent layers.
+    draft_bytes: dict[CacheSpec, int] = field(default_factory=dict)  # More for a group's slots.
+
+    def capacity(self, tokens: int, states: int) -> Capacity:
+        return replace(self.limits, pools=self.pools(tokens), states=states)
+
+    def states_within(self, budget: int) -> int:
+        """Up to one for each request, as many snapshots again, and one for each draft."""
+        most = 2 * self.limits.rows + max(self.limits.draft_entries, 16)
+        return max(min(budget // max(self.state_bytes, 1) - 1, most), MIN_STATES)
 
     def pools(self, tokens: int) -> tuple[PoolSpec, ...]:
         """Pools for this many tokens. Beside a full pool, windowed ones need not keep up."""
@@ -31,7 +42,9 @@ class CachePlanner:
 
     def bytes(self, tokens: int) -> int:
         return sum(
-            (pool.pages + 1) * self.limits.page_size * slot_bytes(spec) * layers
+            (pool.pages + 1)
+            * self.limits.page_size
+            * (slot_bytes(spec) * layers + self.draft_bytes.get(spec, 0))
             for (spec, layers), pool in zip(self.layers.items(), self.pools(tokens), strict=True)
         )
 
@@ -40,7 +53,7 @@ class CachePlanner:
         most = 2 * self.limits.rows * self.limits.max_length
         return bisect.bisect_right(range(1, most + 1), budget, key=self.bytes)
 
-    def plan(self, budget: int, tokens: int, length_is_fixed: bool) -> Capacity:
+    def plan(self, budget: int, tokens: int, states: int, length_is_fixed: bool) -> Capacity:
         """Pools for `tokens`, and the longest context that any one request can then be promised."""
         if self.bytes(max(tokens, MIN_CONTEXT)) > budget:
             fitting = self.tokens_within(budget)
@@ -57,4 +70,4 @@ class CachePlanner:
                 fix=f"Set --max-model-len {tokens}, or give the cache more with "
                 "--gpu-memory-utilization or --kv-cache-tokens.",
             )
-        return replace(self.limits, max_length=min(length, tokens), pools=self.pools(tokens))
+        return replace(self.capacity(tokens, states), max_length=min(length, tokens))

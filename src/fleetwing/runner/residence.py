@@ -47,6 +47,8 @@ class Residence:
             if isinstance(module, Linear):
                 module.weight = self._pack(module.weight)
             elif isinstance(module, ExpertStack):
+                if getattr(module.spec, "clamped", None) and "clamped_experts" not in platform.ops:
+                    continue  # That op's reference could not read the platform's layout.
                 module.gate_up, module.down = self._pack(module.gate_up), self._pack(module.down)
             elif isinstance(module, Vocabulary) and module.table is not None:
                 module.table = self._pack(module.table, platform.pack_embedding)

@@ -1,29 +1,26 @@
 """Carries out step plans. No call here waits for the device."""
 
 from collections.abc import Callable
-from functools import partial, wraps
+from dataclasses import replace
+from functools import wraps
 from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fleetwing.core.cache import CacheSpec, Capacity, PoolSpec
+from fleetwing.core.cache import CacheSpec, Capacity
 from fleetwing.core.errors import RequestError
 from fleetwing.core.output import TokenLogprobs
 from fleetwing.core.step import Scoring, StepPlan, StepResult
-from fleetwing.layers.batch import Batch
 from fleetwing.models.model import Model
-from fleetwing.ops.attention import CacheView, Layout
-from fleetwing.ops.cache import empty_cache
+from fleetwing.ops.attention import Layout
 from fleetwing.ops.op import using
-from fleetwing.ops.quantized import Rows
-from fleetwing.ops.table import lookup, take_rows
 from fleetwing.platforms import Platform
-from fleetwing.runner.buckets import Buckets
-from fleetwing.runner.inputs import Shape, StepInputs, lay_out
+from fleetwing.runner.drafter import Drafter
 from fleetwing.runner.residence import Residence
-from fleetwing.runner.sampler import CHUNK, Masks, Sampler
+from fleetwing.runner.sampler import CHUNK, Masks
+from fleetwing.runner.steps import Steps
 from fleetwing.runner.table import RequestTable
 
 P = ParamSpec("P")
@@ -44,80 +41,73 @@ def on_platform(
 
 
 class Runner:
-    residence: Residence  # Set at start-up.
+    residence: Residence  # Set at start-up, as is the next.
+    residents: list[tuple[Residence, Model]]  # With any draft model.
 
     def __init__(
         self,
         platform: Platform,
         model: Model,
         limits: Capacity,
+        draft: Model | None = None,
         specs: list[CacheSpec] | None = None,
     ) -> None:
         """`specs` are the whole model's, where `model` is only a stage of it."""
         self.platform, self.model, self.limits = platform, model, limits
         self.groups = list(dict.fromkeys(specs or model.cache_specs))
-        self.buckets = Buckets(platform.tuning, limits)
-        self._largest = [
-            Shape(limits.step_tokens, False),
-            Shape(min(limits.rows, limits.step_tokens), True),
-        ]
-        self._caches: list[tuple[Rows, int]] = []  # For each layer, with its group.
-        self._steps: dict[Shape, Callable[[], None]] = {}
-        self._heads: dict[int, tuple[Callable[[], None], Callable[[], None]]] = {}
+        # A draft's keys lie in the same slots as the target's, in a pool that keeps every position.
+        if draft and all(spec.window for spec in self.groups):
+            self.groups.append(replace(draft.cache_specs[0], window=None))
         self._scores: list[tuple[int, Scores]] = []
         self._refused: dict[int, str] = {}
-        self._draw: Callable[[], None] = lambda: None
-        self._allocate_tables()
+        self._drafted: Callable[[], dict[int, int]] = dict
+        self._allocate_tables(draft)
 
     @on_platform
-    def _allocate_tables(self) -> None:
+    def _allocate_tables(self, draft: Model | None) -> None:
         platform, model, limits = self.platform, self.model, self.limits
-        rows, vocab = limits.rows, model.vocab_size
-        self.table = RequestTable(
-            platform, rows, limits.max_length, len(self.groups), limits.page_size, vocab
-        )
-        self.inputs = StepInputs(platform, self.groups, rows, self._largest + self.buckets.shapes())
-        self.sampler = Sampler(platform, self.table, self.inputs, vocab)
-        self.hidden = torch.zeros(
-            rows, model.hidden_size, dtype=model.dtype, device=platform.device
-        )
+        sizes = (limits.rows, limits.max_length, len(self.groups), limits.page_size)
+        self.table = RequestTable(platform, *sizes, model.vocab_size)
+        pools = {spec: pool for pool, spec in enumerate(self.groups)}
+        self.steps = Steps(platform, model, limits, self.table, pools)
+        self.drafter, self._all_steps = None, [self.steps]
+        if draft:
+            pool = next(pool for spec, pool in pools.items() if not spec.window)
+            predicts = draft is model.predictor
+            self.drafter = Drafter(platform, draft, limits, self.table, pool, predicts)
+            self._all_steps.append(self.drafter.steps)
 
     @on_platform
-    def allocate_cache(self, pools: tuple[PoolSpec, ...]) -> None:
-        self._caches = []
-        for spec in self.model.cache_specs:
-            group = self.groups.index(spec)
-            slots = (pools[group].pages + 1) * self.limits.page_size
-            cache = empty_cache(spec, slots, self.model.dtype, self.platform.device)
-            self._caches.append((cache, group))
+    def allocate_cache(self, capacity: Capacity) -> None:
+        slots = [(pool.pages + 1) * capacity.page_size for pool in capacity.pools]
+        self.drop_cache_and_steps()
+        self.steps.allocate(slots, capacity.states)
+        if self.drafter:
+            self.drafter.allocate(slots)
+            self.steps.handed = self.drafter.steps.handed
 
     def drop_cache_and_steps(self) -> None:
-        self._caches, self._steps, self._heads, self._draw = [], {}, {}, lambda: None
+        for steps in self._all_steps:
+            steps.drop()
 
     @on_platform
-    def rehearse(self, shapes: list[Shape]) -> None:
-        """Run steps of nothing but padding, so that no request is the first to use a kernel."""
-        for shape in shapes:
-            layout = self._upload(StepPlan(), shape)
-            self._forward(layout, layout.max_entries)
-            self._head(layout.max_entries)
-            self.sampler.draw(layout.max_entries)
-        self.sampler.mask(([0], np.full((1, -(-self.model.vocab_size // 32)), -1, np.int32)))
+    def rehearse(self, largest: bool = False) -> None:
+        """Use every variant of every kernel, or else as much memory as any step will."""
+        for steps in self._all_steps:
+            steps.rehearse(steps.largest if largest else steps.buckets.representatives())
+        words = -(-self.model.vocab_size // 32)
+        self.steps.sampler.mask(([0], np.full((1, words), -1, np.int32)))
         for table in (self.table.tokens, self.table.settings):
             self.table.write(table, [(self.table.padding_row, 0, np.zeros(1, np.int32))])
 
-    def rehearse_largest(self) -> None:
-        self.rehearse(self._largest)
-
     @on_platform
     def capture(self) -> None:
-        capture = self.platform.capture
-        for shape in self.buckets.shapes():
-            layout = self._upload(StepPlan(), shape)
-            self._steps[shape] = capture(partial(self._captured, layout))
-        for rows in reversed(self.buckets.plain):
-            head, draw = partial(self._head, rows), partial(self.sampler.draw, rows)
-            self._heads[rows] = capture(head), capture(draw)
+        # Unless a platform replays by calling again, it cannot capture a read on the host.
+        calls_again = type(self.platform).capture is Platform.capture
+        for steps in self._all_steps:
+            model = steps.model
+            if model.capturable and (calls_again or model.host_ops <= self.platform.ops.keys()):
+                steps.capture()
 
     @on_platform
     def forward(self, plan: StepPlan) -> None:
@@ -130,30 +120,28 @@ class Runner:
                 self.model.admit(admission.row, admission.request)
             except RequestError as error:
                 self._refused[admission.row] = str(error)
+        if self.drafter:
+            self._drafted = self.drafter.fill(plan, self._share)
 
-        tokens, count = sum(plan.counts), len(plan.sampled)
-        exact = Shape(tokens, tokens == len(plan.rows) and not plan.shared)
-        shape = self.buckets.pad(exact)
-        layout = lay_out(plan, shape, self.limits.rows)
-        if shape in self._steps and not plan.scorings and self.model.can_replay(layout):
-            self.inputs.upload(layout, plan.sampled)
-            self._steps[shape]()
-        elif plan.scorings:
-            self._forward_and_score(self._upload(plan, exact), plan)
+        layout = self.steps.lay_out(plan)
+        self._refused |= self.model.prepare(layout)
+        if plan.scorings:
+            hidden = self.steps.run_whole(plan)
+            for scoring in plan.scorings if self.steps.has_logits else ():
+                for done in range(0, scoring.count, CHUNK):
+                    self._scores.append((scoring.entry, self._score(hidden, layout, scoring, done)))
         else:
-            self._forward(self._upload(plan, exact), max(count, 1))
+            self.steps.run(plan, layout)
+        self.steps.head(len(plan.sampled))
 
-        if count:
-            head, self._draw = self._heads.get(self.buckets.pad(Shape(count, True)).tokens) or (
-                partial(self._head, count),
-                partial(self.sampler.draw, count),
-            )
-            head()
+    def drafts(self) -> dict[int, int]:
+        """Wait for the tokens that the last plan left UNKNOWN. They come before its logits."""
+        return self._drafted()
 
     @on_platform
     def sample(self, plan: StepPlan, masks: Masks | None) -> Callable[[], StepResult]:
         """Queue the draw that follows `forward(plan)`. The returned function waits for it."""
-        drawn = self.sampler.run(plan, masks, self._draw if plan.sampled else lambda: None)
+        drawn, drafted = self.steps.sampler.run(plan, masks, self.steps.draw), self._drafted
         scores, self._scores = self._scores, []
         refused, self._refused = self._refused, {}
 
@@ -161,51 +149,18 @@ class Runner:
             prompt_logprobs: dict[int, list[TokenLogprobs]] = {}
             for entry, part in scores:
                 prompt_logprobs.setdefault(entry, []).extend(part())
-            return StepResult(*drawn(), prompt_logprobs, refused)
+            return StepResult(*drawn(), prompt_logprobs, refused, drafted())
 
         return result
 
-    def _upload(self, plan: StepPlan, shape: Shape) -> Layout:
-        layout = lay_out(plan, shape, self.limits.rows)
-        self.inputs.upload(layout, plan.sampled)
-        return layout
-
-    def _batch(self, layout: Layout, keep: Tensor | None, captured: bool = False) -> Batch:
-        rows, positions, *plans = self.inputs.views()
-        views = [
-            CacheView(
-                spec, table, lookup(table, rows, positions), plan, layout.max_entries, layout.plain
-            )
-            for spec, table, plan in zip(self.groups, self.table.slots, plans, strict=True)
-        ]
-        caches = [(cache, views[group]) for cache, group in self._caches]
-        ids = lookup(self.table.tokens, rows, positions)
-        return Batch(ids, positions, rows, caches, keep, None if captured else layout)
-
-    def _forward(self, layout: Layout, kept: int) -> None:
-        self.hidden[:kept] = self.model(self._batch(layout, self.inputs.keep[:kept]))
-
-    def _captured(self, layout: Layout) -> None:
-        self._keep(self.model(self._batch(layout, None, captured=True)), layout.max_entries)
-
-    def _keep(self, hidden: Tensor, count: int) -> None:
-        take_rows(hidden, self.inputs.keep[:count], self.hidden[:count])
-
-    def _head(self, rows: int) -> None:
-        self.model.logits(self.hidden[:rows], self.sampler.logits[:rows])
-
-    def _forward_and_score(self, layout: Layout, plan: StepPlan) -> None:
-        hidden = self.model(self._batch(layout, None))
-        self._keep(hidden, layout.max_entries)
-        for scoring in plan.scorings:
-            for done in range(0, scoring.count, CHUNK):
-                self._scores.append((scoring.entry, self._score(hidden, layout, scoring, done)))
+    def _share(self, steps: Steps, count: int) -> None:
+        """Let any other ranks have the tokens that were just drawn."""
 
     def _score(self, hidden: Tensor, layout: Layout, scoring: Scoring, done: int) -> Scores:
-        entry, position = scoring.entry, scoring.position + done
+        entry, position, sampler = scoring.entry, scoring.position + done, self.steps.sampler
         count = min(CHUNK, scoring.count - done)
         first = layout.offsets[entry] + position - layout.starts[entry]
-        logits = self.sampler.logits[:count]
+        logits = sampler.logits[:count]
         self.model.logits(hidden[first : first + count], logits)
-        following = self.table.tokens[layout.rows[entry], position + 1 : position + 1 + count]
-        return self.sampler.score(logits, following, [scoring.alternatives] * count)
+        following = self.table.following[layout.rows[entry], position : position + count]
+        return sampler.score(logits, following, [scoring.alternatives] * count)

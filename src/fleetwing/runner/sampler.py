@@ -31,7 +31,7 @@ class Sampler:
         self, platform: Platform, table: RequestTable, inputs: StepInputs, vocab: int
     ) -> None:
         self._platform, self._table, self._inputs = platform, table, inputs
-        rows = table.padding_row
+        rows = inputs.max_entries
         self.logits = torch.zeros(max(rows, CHUNK), vocab, device=platform.device)
         self.drawn = torch.zeros(rows, dtype=torch.int32, device=platform.device)
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from fleetwing.core.request import Request, Sampling
-from fleetwing.core.step import StepPlan
+from fleetwing.core.step import UNKNOWN, StepPlan
 from fleetwing.ops import sampling
 from fleetwing.ops.table import scatter
 from fleetwing.platforms import Platform
@@ -25,7 +25,9 @@ class RequestTable:
         self.padding_row = rows
         # Room for a last whole page, and for the token that is drawn after a full context.
         width = (length + page_size + 15) // 16 * 16
-        self.tokens = table(rows + 1, width)
+        tokens = table((rows + 1) * width + 1)
+        self.tokens = tokens[:-1].view(rows + 1, width)
+        self.following = tokens[1:].view(rows + 1, width)  # The token after each position.
         self.slots = [table(rows + 1, width) for _ in range(groups)]
         self.settings = table(rows + 1, sampling.SETTINGS)
         self.requests: dict[int, Request] = {}
@@ -38,6 +40,9 @@ class RequestTable:
             self.write(self.tokens, [(a.row, 0, a.tokens) for a in new])
             settings = [(a.row, 0, encode_settings(a.request.sampling, self._vocab)) for a in new]
             self.write(self.settings, settings)
+        if guesses := [(e, token) for e, token in plan.drafts.items() if token != UNKNOWN]:
+            updates = [(plan.rows[entry], plan.starts[entry], token) for entry, token in guesses]
+            scatter(self.tokens, self._platform.upload(np.array(updates, np.int32).T.ravel()))
         if plan.grants:
             size = self._page_size
             within = np.arange(size, dtype=np.int32)

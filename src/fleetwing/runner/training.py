@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fleetwing.core.cache import PoolSpec
+from fleetwing.core.cache import Capacity
 from fleetwing.core.errors import EngineError
 from fleetwing.runner.runner import Runner, on_platform
 
@@ -21,19 +21,21 @@ def update_weights(runner: Runner, tensors: dict[str, Tensor]) -> None:
 
 @on_platform
 def sleep(runner: Runner) -> None:
-    runner.residence.sleep(runner.model)
+    for residence, model in runner.residents:
+        residence.sleep(model)
     runner.drop_cache_and_steps()
     runner.platform.trim()
 
 
 @on_platform
-def wake_up(runner: Runner, pools: tuple[PoolSpec, ...], eager: bool) -> None:
+def wake_up(runner: Runner, capacity: Capacity, eager: bool) -> None:
     """Steps are captured anew, since the tensors that they read have moved."""
     runner.platform.trim()  # The trainer may have left memory in the allocator.
     try:
-        runner.residence.wake()
-        runner.allocate_cache(pools)
-        if runner.model.capturable and not eager:
+        for residence, _ in runner.residents:
+            residence.wake()
+        runner.allocate_cache(capacity)
+        if not eager:
             runner.capture()
     except torch.OutOfMemoryError:
         raise EngineError(

@@ -1,11 +1,14 @@
 """The prefix cache: a radix tree from token sequences to the pages that hold their KV.
 
 Any page may be missing from a node (a 0 stands for it), whether it was evicted or had already left
-its window. A prefix can be reused if every group still has the pages that the next token reads.
+its window. A prefix can be reused if every group still has the pages that the next token reads,
+and, in a model with recurrent layers, if it ends with a node that has a snapshot of their state.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,27 +27,41 @@ class Node:
     pages: np.ndarray  # [groups, pages]
     used: int = 0
     children: dict[bytes, "Node"] = field(default_factory=dict)  # By their first page's keys.
+    state: int = 0  # The slot of the snapshot after its last token.
+
+
+class Match(NamedTuple):
+    pages: np.ndarray  # [groups, pages], of the longest reusable prefix.
+    state: int  # The snapshot at its end.
+    known: int  # Tokens that an earlier request had too, whether reusable or not.
 
 
 class PrefixTree:
-    def __init__(self, pools: list[Pool], page_size: int) -> None:
-        self.pools = pools
+    def __init__(self, pools: list[Pool], page_size: int, states: Pool | None = None) -> None:
+        self.pools, self._states = pools, states
+        self._snapshots: OrderedDict[int, Node] = OrderedDict()  # The next to be evicted first.
         self.page_size = page_size
         self._roots: dict[str, Node] = {}  # One for each salt.
         self._clock = 0
 
-    def match(self, salt: str, keys: np.ndarray) -> np.ndarray:
-        """The pages of the longest reusable prefix of `keys`: [groups, pages]."""
-        found = [node.pages[:, :count] for node, count in self._descend(salt, keys)]
-        pages = np.concatenate([self._no_pages(), *found], axis=1)
-        ends = np.arange(pages.shape[1] + 1)
-        usable = np.ones(len(ends), bool)
+    def match(self, salt: str, keys: np.ndarray) -> Match:
+        found, total, states = [self._no_pages()], 0, {0: 0}
+        for node, count in self._descend(salt, keys):
+            found.append(node.pages[:, :count])
+            total += count
+            if node.state and count == node.pages.shape[1]:
+                states[total] = node.state
+        pages = np.concatenate(found, axis=1)
+        ends = np.arange(total + 1)
+        usable = np.full(len(ends), self._states is None)
+        usable[list(states)] = True
         for pool, row in zip(self.pools, pages, strict=True):
             if not row.all():
                 holes = np.concatenate([[0], np.cumsum(row == 0)])
                 reach = self.page_size * ends - (pool.window or len(keys) + 1) + 1
                 usable &= holes == holes[np.maximum(reach, 0) // self.page_size]
-        return pages[:, : np.flatnonzero(usable)[-1]]
+        end = int(np.flatnonzero(usable)[-1])
+        return Match(pages[:, :end], states.get(end, 0), total * self.page_size)
 
     def insert(self, salt: str, keys: np.ndarray, pages: np.ndarray) -> None:
         """Keep the whole pages of `keys`. Where the tree has a page already, its own stays."""
@@ -58,14 +75,32 @@ class PrefixTree:
             done += count
         if done == total:
             return
-        if count < node.pages.shape[1]:
-            tail = Node(node.keys[count * size :], node.pages[:, count:], node.used, node.children)
-            node.keys, node.pages = node.keys[: count * size], node.pages[:, :count]
-            node.children = {tail.keys[:size].tobytes(): tail}
+        self._split(node, count)
         new = pages[:, done:total]
         leaf = Node(keys[done * size : total * size].copy(), np.zeros_like(new), self._clock)
         self._fill(leaf.pages, new)
         node.children[leaf.keys[:size].tobytes()] = leaf
+
+    def insert_state(self, salt: str, keys: np.ndarray, slot: int, likely: bool) -> None:
+        """Keep a snapshot after `keys`, which were just inserted. Unlikely ones go first."""
+        assert self._states
+        *_, (node, count) = self._descend(salt, keys)
+        self._split(node, count)
+        if not node.state:
+            node.state, self._snapshots[slot] = slot, node
+            self._states.keep(np.array([slot]))
+        elif not likely:
+            return
+        self._snapshots.move_to_end(node.state, last=likely)
+
+    def touch(self, slot: int) -> None:
+        self._snapshots.move_to_end(slot)
+
+    def evict_state(self) -> None:
+        """Free one idle snapshot, of which there must be some."""
+        assert self._states
+        users = self._states.users
+        self._forget_state(next(node for slot, node in self._snapshots.items() if not users[slot]))
 
     def evict(self, group: int, count: int) -> None:
         """Free up to `count` idle pages of a group: the least recently used, deepest first."""
@@ -102,6 +137,17 @@ class PrefixTree:
                 return
             keys = keys[count * self.page_size :]
 
+    def _split(self, node: Node, count: int) -> None:
+        """Make the node end after `count` pages."""
+        if count == node.pages.shape[1]:
+            return
+        cut = count * self.page_size
+        tail = Node(node.keys[cut:], node.pages[:, count:], node.used, node.children, node.state)
+        node.keys, node.pages, node.state = node.keys[:cut], node.pages[:, :count], 0
+        node.children = {tail.keys[: self.page_size].tobytes(): tail}
+        if tail.state:
+            self._snapshots[tail.state] = tail
+
     def _deepest_first(self) -> list[Node]:
         nodes = list(self._roots.values())
         for node in nodes:
@@ -122,6 +168,13 @@ class PrefixTree:
     def _empty(self, node: Node) -> None:
         for pool, row in zip(self.pools, node.pages, strict=True):
             pool.forget(row[row > 0])
+        self._forget_state(node)
+
+    def _forget_state(self, node: Node) -> None:
+        if node.state and self._states:
+            del self._snapshots[node.state]
+            self._states.forget(np.array([node.state]))
+            node.state = 0
 
     def _no_pages(self) -> np.ndarray:
         return np.zeros((len(self.pools), 0), np.int32)

@@ -6,11 +6,13 @@ import numpy as np
 
 from fleetwing.core.cache import Capacity
 from fleetwing.core.config.lora import LoraConfig
-from fleetwing.core.output import Finish, Stats, StepOutput
+from fleetwing.core.output import Finish, Stats, StepOutput, TokenLogprobs
 from fleetwing.core.request import Request
-from fleetwing.core.step import FAULT, Admission, Scoring, StepPlan, StepResult
+from fleetwing.core.step import FAULT, Admission, StepPlan, StepResult
 from fleetwing.scheduler.adapters import AdapterPlaces
-from fleetwing.scheduler.sequence import Sequence, SharedPrefix
+from fleetwing.scheduler.entries import write_entries
+from fleetwing.scheduler.prefix_tree import common_length
+from fleetwing.scheduler.sequence import Drafts, Sequence
 from fleetwing.scheduler.slots import Slots
 
 WORTH_WAITING = 32  # Tokens. A request waits for another to compute this much of its prompt.
@@ -45,11 +47,19 @@ class Scheduler:
         self.waiting.append(seq)
 
     def abort(self, request_id: int) -> None:
-        if seq := self._by_id.get(request_id):
-            self._finish(seq)
+        if seq := self._by_id.pop(request_id, None):
+            seq.finished = True
+            if seq.row < 0:
+                self.waiting.remove(seq)
+            else:
+                self._release_if_idle(seq)
 
-    def plan(self) -> StepPlan | None:
-        """The next step, or None if there is nothing to do until one commits."""
+    def plan(self, drafts: Drafts | None = None) -> StepPlan | None:
+        """The next step, or None if there is nothing to do until one commits.
+
+        Drafts are for sequences with nothing in flight. A step that has any must commit before
+        its sequences are planned again, since until then their lengths are not known.
+        """
         # Only the newest can still be in its prompt, so oldest first is also decodes first.
         while (chosen := self._continue_running()) is None:
             if self._in_flight:
@@ -60,7 +70,7 @@ class Scheduler:
             self._admit(chosen, plan)
         if not chosen:
             return None
-        self._write(chosen, plan)
+        write_entries(plan, chosen, self._fit_drafts(chosen, drafts) if drafts else {}, self.slots)
         plan.released, self._released = self._released, []
         self._in_flight += 1
         return plan
@@ -71,45 +81,44 @@ class Scheduler:
         out.started.update(self._started)
         self._started.clear()
         tokens = dict(zip(plan.sampled, result.tokens, strict=True))
+        drafts, states = result.drafts or plan.drafts, self.slots.states
         for entry, row in enumerate(plan.rows):
-            seq = self.running[row]
+            seq, token = self.running[row], tokens.get(entry)
             seq.in_flight -= 1
+            # An entry counts if it follows the last that did, and computed the request's own token.
+            end, known = seq.committed + plan.counts[entry], len(seq.prompt) + len(seq.output)
+            valid = plan.starts[entry] == seq.committed and end <= known
+            if entry in drafts and not (valid and seq.output[-1] == drafts[entry]):
+                valid = False
+                seq.planned -= 1
+                seq.length -= 1
+            if valid and (token == FAULT or row in result.refused):
+                valid = False
+                self._fail(seq, result.refused.get(row), out)
+            was_in_prompt = seq.committed < len(seq.prompt)
+            if valid:
+                seq.committed = end
+                if was_in_prompt:
+                    self.slots.remember(seq)
+            if states:
+                states.commit(seq, plan, entry, valid)
+            if valid and not seq.finished:
+                if was_in_prompt and (scores := result.prompt_logprobs.get(entry)):
+                    out.prompt_logprobs.setdefault(seq.request.id, []).extend(scores)
+                self.slots.expire(seq)
+                if token is not None:
+                    self._append(seq, token, result.logprobs.get(entry), out)
             if seq.finished:
                 self._release_if_idle(seq)
-                continue
-            token = tokens.get(entry)
-            if row in result.refused:
-                out.finished[seq.request.id] = Finish(
-                    "error", result.refused[row], bad_request=True
-                )
-                self._finish(seq)
-                continue
-            if token == FAULT:
-                # Earlier chunks of this request may have left bad KV where others would find it.
-                self.slots.tree.clear()
-                seq.committed = 0
-                out.finished[seq.request.id] = Finish("error", FAULT_MESSAGE)
-                self._finish(seq)
-                continue
-            was_in_prompt = seq.committed < len(seq.prompt)
-            seq.committed += plan.counts[entry]
-            if was_in_prompt:
-                self.slots.remember(seq)
-                if scores := result.prompt_logprobs.get(entry):
-                    out.prompt_logprobs.setdefault(seq.request.id, []).extend(scores)
-            self.slots.expire(seq)
-            if token is not None:
-                if entry in result.logprobs and seq.request.max_tokens:
-                    out.logprobs.setdefault(seq.request.id, []).append(result.logprobs[entry])
-                self._append(seq, token, out)
 
     def stats(self) -> Stats:
         pools, size = self.slots.pools, self.capacity.page_size
+        states = [self.slots.states.pool] if self.slots.states else []
         return Stats(
             running=len(self._by_id) - len(self.waiting),
             waiting=len(self.waiting),
-            slots_in_use=size * sum(pool.in_use for pool in pools),
-            slots_total=size * sum(pool.size for pool in pools),
+            slots_in_use=size * sum(pool.in_use for pool in pools) + sum(s.in_use for s in states),
+            slots_total=size * sum(pool.size for pool in pools) + sum(s.size for s in states),
             preemptions=self._preemptions,
             prefix_queried_tokens=self._queried,
             prefix_hit_tokens=self._hits,
@@ -117,11 +126,11 @@ class Scheduler:
 
     def _continue_running(self) -> dict[Sequence, int] | None:
         """Token counts for the running sequences, or None if their slots cannot be had."""
-        chosen, budget = {}, self.capacity.step_tokens
+        chosen, budget = {}, self.capacity.budget
         for seq in self.running.values():
-            if seq.finished or seq.planned == seq.end or not budget:
+            if seq.finished or seq.planned == seq.end or budget <= 0:
                 continue
-            count = min(seq.length - seq.planned, budget)
+            count = seq.next_chunk(budget, self.capacity.overrun)
             upto = seq.planned + count
             if upto > seq.reserved and not self.slots.reserve(seq, upto):
                 return None
@@ -130,11 +139,11 @@ class Scheduler:
         return chosen
 
     def _admit(self, chosen: dict[Sequence, int], plan: StepPlan) -> None:
-        budget = self.capacity.step_tokens - sum(chosen.values())
+        budget = self.capacity.budget - sum(chosen.values())
         passed: list[Sequence] = []
         unplaced: list[Sequence] = []  # Those of them whose adapter has no place.
         prompting = [seq for seq in self.running.values() if seq.committed < len(seq.prompt)]
-        while self.waiting and budget and self._free_rows:
+        while self.waiting and budget > 0 and self._free_rows:
             seq = self.waiting[0]
             if (adapter := seq.request.adapter) and not self._adapters.admits(adapter, unplaced):
                 unplaced.append(seq)
@@ -143,7 +152,9 @@ class Scheduler:
                     break
                 continue
             cached = self.slots.find_cached(seq)
-            if self._gains_by_waiting(seq, cached.shape[1] * self.capacity.page_size, prompting):
+            if leader := self._leader(seq, cached.pages.shape[1], prompting):
+                if states := self.slots.states:
+                    states.mark(leader, common_length(leader.prompt_keys, seq.prompt_keys[:-1]))
                 passed.append(self.waiting.popleft())
                 if len(passed) == self.capacity.rows:
                     break
@@ -151,7 +162,7 @@ class Scheduler:
             if not self.slots.has_room(seq, cached, len(self.running)):
                 break
             self.slots.attach(seq, cached)
-            count = min(seq.length - seq.planned, budget)
+            count = seq.next_chunk(budget, self.capacity.overrun)
             reserved = self.slots.reserve(seq, seq.planned + count)
             assert reserved
             if adapter:
@@ -169,64 +180,66 @@ class Scheduler:
             budget -= count
         self.waiting.extendleft(reversed(passed))
 
-    def _gains_by_waiting(self, seq: Sequence, cached: int, prompting: list[Sequence]) -> bool:
-        """Whether the next part of its prompt is being computed for another request right now."""
-        end = cached + max(WORTH_WAITING, self.capacity.page_size)
+    def _leader(self, seq: Sequence, pages: int, prompting: list[Sequence]) -> Sequence | None:
+        """A request for which the part of its prompt after `pages` is being computed right now."""
+        size = self.capacity.page_size
+        end = pages * size + max(WORTH_WAITING, size)
         if not self.slots.caching or end > min(seq.scored, len(seq.prompt) - 1):
-            return False
+            return None
         last = seq.request.prompt[end - 1]
-        return any(
-            other.committed < end <= len(other.prompt)
+        alike = (
+            other
+            for other in prompting
+            if other.committed < end <= len(other.prompt)
             and other.request.prompt[end - 1] == last
             and other.salt == seq.salt
             and np.array_equal(other.prompt_keys[:end], seq.prompt_keys[:end])
-            for other in prompting
         )
+        return next(alike, None)
 
-    def _write(self, chosen: dict[Sequence, int], plan: StepPlan) -> None:
-        shared: dict[SharedPrefix, list[int]] = {}
-        page_size = self.capacity.page_size
-        plan.rows = [seq.row for seq in chosen]
-        plan.starts = [seq.planned for seq in chosen]
-        plan.counts = list(chosen.values())
-        for entry, (seq, count) in enumerate(chosen.items()):
-            seq.in_flight += 1
-            seq.planned += count
-            if seq.published * page_size < seq.reserved:
-                plan.grants.append(self.slots.publish(seq))
-            if seq.planned == seq.length:
-                plan.sampled.append(entry)
-                seq.length += 1
-            if seq.shared and count == 1:
-                shared.setdefault(seq.shared, []).append(entry)
-            if seq.request.prompt_logprobs is not None:
-                upto = min(seq.planned, len(seq.prompt) - 1)
-                if upto > seq.scored:
-                    alternatives = seq.request.prompt_logprobs
-                    plan.scorings.append(
-                        Scoring(entry, seq.scored, upto - seq.scored, alternatives)
-                    )
-                    seq.scored = upto
-        plan.shared = [(len(p.keys), entries) for p, entries in shared.items() if len(entries) > 1]
+    def _fit_drafts(self, chosen: dict[Sequence, int], drafts: Drafts) -> Drafts:
+        """Those for which the step has room. They never preempt a request."""
+        capacity, states = self.capacity, self.slots.states
+        room = min(capacity.draft_entries - len(chosen), capacity.budget - sum(chosen.values()))
+        if states:
+            room = min(room, states.pool.available)
+        fitting = {}
+        for seq, tokens in drafts.items():
+            if seq not in chosen or seq.planned + 1 != seq.length:
+                continue
+            count = min(len(tokens), room, seq.end - seq.length)
+            upto = seq.length + count
+            if count > 0 and (upto <= seq.reserved or self.slots.reserve(seq, upto)):
+                fitting[seq] = tokens[:count]
+                room -= count
+        return fitting
 
-    def _append(self, seq: Sequence, token: int, out: StepOutput) -> None:
+    def _append(
+        self, seq: Sequence, token: int, logprobs: TokenLogprobs | None, out: StepOutput
+    ) -> None:
         request = seq.request
         if request.max_tokens:
             seq.output.append(token)
             out.ids.append(request.id)
             out.tokens.append(token)
+            if logprobs:
+                out.logprobs.setdefault(request.id, []).append(logprobs)
         stopped = request.max_tokens and token in request.stop_ids
         if stopped or len(seq.output) == request.max_tokens:
-            out.finished[request.id] = Finish("stop" if stopped else "length")
-            self._finish(seq)
+            self._finish(seq, Finish("stop" if stopped else "length"), out)
 
-    def _finish(self, seq: Sequence) -> None:
+    def _fail(self, seq: Sequence, refusal: str | None, out: StepOutput) -> None:
+        if refusal is None:
+            # Earlier chunks of this request may have left bad KV where others would find it.
+            self.slots.tree.clear()
+            seq.committed = 0
+        if not seq.finished:
+            self._finish(seq, Finish("error", refusal or FAULT_MESSAGE, bool(refusal)), out)
+
+    def _finish(self, seq: Sequence, finish: Finish, out: StepOutput) -> None:
         seq.finished = True
         del self._by_id[seq.request.id]
-        if seq.row < 0:
-            self.waiting.remove(seq)
-        else:
-            self._release_if_idle(seq)
+        out.finished[seq.request.id] = finish
 
     def _release_if_idle(self, seq: Sequence) -> None:
         if seq.in_flight:

@@ -33,7 +33,7 @@ class Sequence:
         self.scored = len(self.prompt) - 1 if request.prompt_logprobs is None else 0
         self.started = False
         self.finished = False
-        self.in_flight = 0  # Steps that name it.
+        self.in_flight = 0  # Entries that name it.
         self.overtaken = 0  # By requests with other adapters, while its own had no place.
         # Sequences share KV only if this is the same. Adapters' keys all have one length.
         adapter = request.adapter
@@ -46,6 +46,11 @@ class Sequence:
         self.published = 0  # Pages that the runner has been told of.
         self.expired: list[int] = []  # For each group, pages that have left the window.
         self.shared: SharedPrefix | None = None
+        # With recurrent layers.
+        self.state = 0  # The slot that has, or will have, the state at `planned`.
+        self.own_state = 0  # The one that it may overwrite.
+        self.marks: set[int] = set()  # Positions at which other requests are likely to resume.
+        self.next_snapshot = 0
 
         self.prompt_keys = self.prompt.astype(np.int64)
         if request.images:
@@ -53,6 +58,15 @@ class Sequence:
             for digest, where in zip(request.images.digests, request.images.positions, strict=True):
                 key = int.from_bytes(hashlib.sha256(digest).digest()[:8]) >> 1
                 self.prompt_keys[where] = -1 - key
+
+    def next_chunk(self, budget: int, overrun: int) -> int:
+        """Tokens to compute next. A chunk runs on to the end of an image of up to `overrun`."""
+        end = min(self.length, self.planned + budget)
+        if overrun and self.request.images:
+            for where in self.request.images.positions:
+                if where[0] < end <= where[-1] and len(where) <= overrun:
+                    end = where[-1] + 1
+        return end - self.planned
 
     def tokens(self) -> np.ndarray:
         return np.concatenate([self.prompt, np.array(self.output, np.int32)])
@@ -62,3 +76,6 @@ class Sequence:
         if not self.output:
             return self.prompt_keys
         return np.concatenate([self.prompt_keys, self.output])
+
+
+Drafts = dict[Sequence, list[int]]  # Guesses at the tokens that follow each one's last.

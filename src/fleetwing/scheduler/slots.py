@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from fleetwing.core.cache import Capacity
+from fleetwing.core.cache import Capacity, PoolSpec
 from fleetwing.core.step import RUN, Grant
 from fleetwing.scheduler.pool import Pool
-from fleetwing.scheduler.prefix_tree import PrefixTree, common_length
+from fleetwing.scheduler.prefix_tree import Match, PrefixTree, common_length
 from fleetwing.scheduler.sequence import Sequence, SharedPrefix
+from fleetwing.scheduler.states import States
 
 MIN_SHARED = 256  # Reading a shorter prefix once saves less than the extra kernel costs.
 
@@ -16,40 +17,45 @@ class Slots:
         self.pools = [Pool(spec) for spec in capacity.pools]
         self.page_size = capacity.page_size
         self.caching = prefix_caching and bool(self.pools)
-        self.tree = PrefixTree(self.pools, self.page_size)
+        states = Pool(PoolSpec(capacity.states)) if capacity.states else None
+        self.tree = PrefixTree(self.pools, self.page_size, states)
+        self.states = States(states, self.tree, self.caching) if states else None
         self._step_tokens = capacity.step_tokens
         self._windowed = [group for group, pool in enumerate(self.pools) if pool.window]
         self._full = [group for group, pool in enumerate(self.pools) if not pool.window]
         self._shared: dict[int, SharedPrefix] = {}
 
-    def find_cached(self, seq: Sequence) -> np.ndarray:
-        """Pages that `seq` need not compute. It must compute what it samples from or scores."""
+    def find_cached(self, seq: Sequence) -> Match:
+        """What `seq` need not compute. It must compute what it samples from or scores."""
         limit = seq.scored if seq.scored < len(seq.prompt) - 1 else seq.length - 1
-        pages = self.tree.match(seq.salt, seq.keys()[:limit])
+        cached = self.tree.match(seq.salt, seq.keys()[:limit])
+        pages = cached.pages
         for group in self._windowed:
             pages[group, : self._first_needed(group, pages.shape[1] * self.page_size)] = 0
-        return pages
+        return cached
 
-    def has_room(self, seq: Sequence, cached: np.ndarray, running: int) -> bool:
+    def has_room(self, seq: Sequence, cached: Match, running: int) -> bool:
         """Whether all of its known tokens fit, and leave each running sequence room to grow."""
-        for pool, row in zip(self.pools, cached, strict=True):
+        for pool, row in zip(self.pools, cached.pages, strict=True):
             tokens = seq.length - len(row) * self.page_size
             if pool.window:
                 tokens = min(tokens, pool.window + self._step_tokens)
             needed = self._pages(tokens) + running * self._pages(RUN)
             if needed + pool.count_idle(row[row > 0]) > pool.available:
                 return False
-        return True
+        return not self.states or self.states.has_room(cached)
 
-    def attach(self, seq: Sequence, cached: np.ndarray) -> None:
-        count = cached.shape[1]
+    def attach(self, seq: Sequence, cached: Match) -> None:
+        count = cached.pages.shape[1]
         seq.pages = np.zeros((len(self.pools), self._pages(seq.end)), np.int32)
-        seq.pages[:, :count] = cached
+        seq.pages[:, :count] = cached.pages
         seq.committed = seq.planned = seq.reserved = count * self.page_size
         seq.published = 0
         seq.expired = [0] * len(self.pools)
-        for pool, row in zip(self.pools, cached, strict=True):
+        for pool, row in zip(self.pools, cached.pages, strict=True):
             pool.share(row[row > 0])
+        if self.states:
+            self.states.attach(seq, cached)
         if self._full and seq.committed >= MIN_SHARED:
             self._join_shared(seq)
 
@@ -89,6 +95,8 @@ class Slots:
                 seq.expired[group] = first
 
     def detach(self, seq: Sequence) -> None:
+        if self.states:
+            self.states.detach(seq)
         for pool, row in zip(self.pools, seq.pages, strict=True):
             held = row[: seq.reserved // self.page_size]
             pool.release(held[held > 0])

@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Self, cast
 
 from fleetwing.core.config.engine import CacheConfig, DeviceConfig, SchedulerConfig
@@ -11,6 +11,7 @@ from fleetwing.core.config.model import ModelConfig
 from fleetwing.core.config.option import take_section
 from fleetwing.core.config.parallel import ParallelConfig
 from fleetwing.core.config.quantization import QuantizationConfig
+from fleetwing.core.config.speculation import SpeculationConfig
 from fleetwing.core.config.text import TextConfig
 from fleetwing.core.errors import ConfigError
 
@@ -23,6 +24,7 @@ __all__ = [
     "ParallelConfig",
     "QuantizationConfig",
     "SchedulerConfig",
+    "SpeculationConfig",
     "TextConfig",
 ]
 
@@ -37,6 +39,7 @@ class Config:
     scheduler: SchedulerConfig
     parallel: ParallelConfig
     lora: LoraConfig
+    speculation: SpeculationConfig = field(default_factory=SpeculationConfig)
 
     def __post_init__(self) -> None:
         parallel = self.parallel
@@ -47,6 +50,18 @@ class Config:
                 "--enable-lora works with neither --pipeline-parallel-size nor --cpu-offload-gb.",
                 fix="Use --tensor-parallel-size or --quantization to make the model fit.",
             )
+        drafting = self.speculation.drafting
+        others = {
+            "--enable-lora": self.lora.enable_lora,
+            "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+            "--cpu-offload-gb": parallel.cpu_offload_gb,
+        }
+        for name, used in others.items():
+            if used and drafting and drafting.method != "ngram":
+                raise ConfigError(
+                    f"Drafts by the method {drafting.method} do not work with {name}.",
+                    fix='Use "method": "ngram" in --speculative-config.',
+                )
 
     @classmethod
     def sections(cls) -> dict[str, type]:

@@ -10,6 +10,7 @@ from fleetwing.core.step import StepPlan, StepResult
 from fleetwing.engine.ranks.local import LocalProcesses
 from fleetwing.engine.ranks.messages import ModelFacts
 from fleetwing.engine.ranks.supervisor import Launcher, Supervisor
+from fleetwing.runner.runner import Runner
 from fleetwing.runner.sampler import Masks
 
 
@@ -54,6 +55,10 @@ class Workers:
             return result
 
         return wait
+
+    def drafts(self) -> dict[int, int]:
+        drafts: dict[int, int] = self.call(Runner.drafts)[self._drawer]
+        return drafts
 
     def call(self, function: Callable[..., Any], *args: Any) -> list[Any]:
         """Each rank's `function(runner, *args)`. No step may be in flight."""

@@ -30,6 +30,14 @@ def take_rows(cpu: Launcher, x: Tensor, index: Tensor, out: Tensor | None = None
     return out
 
 
+def put_rows(cpu: Launcher, table: Tensor, index: Tensor, x: Tensor) -> None:
+    if not (x.is_contiguous() and table.is_contiguous() and x.dtype == table.dtype):
+        REFERENCES["put_rows"](table, index, x)
+        return
+    size = x.shape[1:].numel() * x.element_size()
+    cpu.launch(("table.put_rows",), 1, 0, table, indices(index), x, len(x), len(table), size)
+
+
 def embed(cpu: Launcher, ids: Tensor, weight: Packed | Rows) -> Tensor:
     if isinstance(weight, Tensor):
         return take_rows(cpu, weight, ids)

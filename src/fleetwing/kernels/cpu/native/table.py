@@ -45,6 +45,18 @@ def take_rows(memory: Memory) -> Any:
     return run
 
 
+def put_rows(memory: Memory) -> Any:
+    @kernel(table="int8", index="int32", x="int8")
+    def run(
+        task: int, table: Pointer, index: Pointer, x: Pointer, count: int, rows: int, size: int
+    ) -> None:
+        for i in range(count):
+            if 0 <= index[i] < rows:
+                copy(table + index[i] * size, x + i * size, size)
+
+    return run
+
+
 def embed(memory: Memory, dtype: str, scheme: Scheme) -> Any:
     """A task is a token. Its row of the table is one column of a panel."""
     load, store, panel = memory.load, memory.store, memory.isa.panel
