@@ -40,6 +40,8 @@ class Adapted(Model):
         self.impl, self.dtype, self.max_length = model.impl, model.dtype, model.max_length
         self.cache_specs, self.capturable = model.cache_specs, model.capturable
         self.accepts_images, self.source = model.accepts_images, model.source
+        self.image_bytes, self.overrun = model.image_bytes, model.overrun
+        self.state_specs, self.host_ops = model.state_specs, model.host_ops
         self.vocab_size = model.vocab_size + config.spare_tokens
         self.hidden_size = model.hidden_size + TAG
 
@@ -93,6 +95,12 @@ class Adapted(Model):
             beyond = self._uncertain >= self._sizes[slots][:, None]
             out[:, -len(self._uncertain) :].masked_fill_(beyond, -torch.inf)
 
+    def started(self) -> None:
+        self.model.started()
+
+    def prepare(self, layout: Layout) -> dict[int, str]:
+        return self.model.prepare(layout)
+
     def admit(self, row: int, request: Request) -> None:
         if adapter := request.adapter:
             try:
@@ -118,6 +126,7 @@ class Adapted(Model):
             if adapter.own_vocabulary:
                 self.release(row)
         self._vocabularies.clear()
+        self.model.weights_changed()
 
     def _allocate(self, vocabulary: Vocabulary, rank: int, device: torch.device | str) -> int:
         config, like = self.config, torch.empty(0, dtype=self.dtype, device=device)
