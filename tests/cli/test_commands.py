@@ -9,6 +9,9 @@ from xml.etree import ElementTree
 import pytest
 
 from fleetwing.cli.bench.load import Timing, summarize
+from fleetwing.cli.flags import gather_dotted_keys
+from fleetwing.core.config import Config
+from fleetwing.core.errors import ConfigError
 from tests.server.live import ENV, FLEETWING, SMALL
 from tests.server.scripted import FAIL, scripted_server
 
@@ -38,6 +41,15 @@ def test_help_imports_nothing_heavy():
         (["--max-model-len", "long"], "--max-model-len must be a whole number"),
         (["--gpu-memory-utilization", "90"], "--gpu-memory-utilization cannot be 90"),
         (["--hf-overrides", "{"], "--hf-overrides must be valid JSON"),
+        (["--speculative-config", '{"method": "ngram"}'], "`num_speculative_tokens`"),
+        (
+            [
+                "--speculative_config.method=guess",
+                "--speculative-config.num_speculative_tokens",
+                "2",
+            ],
+            "no method 'guess'",
+        ),
         (["--ssl-certfile", "absent.pem"], "absent.pem"),
         (["--api-key", ""], "--api-key"),
         ([], "There is no folder ./absent"),
@@ -46,6 +58,23 @@ def test_help_imports_nothing_heavy():
 def test_a_mistake_ends_in_a_few_lines(flags, cause):
     done = fleetwing("serve", "./absent", "--port", "0", *flags)
     assert done.returncode == 1 and cause in done.stderr and len(done.stderr.splitlines()) <= 3
+
+
+def test_a_json_flag_may_be_given_key_by_key():
+    def gathered(line):
+        return gather_dotted_keys(line.split(), Config.sections().values())
+
+    assert gathered("m --hf-overrides.a.b 2 --port.x 1 --hf_overrides.a.c=yarn") == [
+        *("m", "--port.x", "1"),
+        '--hf-overrides={"a": {"b": 2, "c": "yarn"}}',
+    ]
+    for mistake, cause in (
+        ("--hf-overrides.a --port 1", "needs a value"),
+        ("--hf-overrides.a 1 --hf-overrides.a.b 2", "no object"),
+        ("--hf-overrides.a 1 --hf-overrides={}", "not both"),
+    ):
+        with pytest.raises(ConfigError, match=cause):
+            gathered(mistake)
 
 
 def test_a_busy_port_is_found_before_the_model_is_looked_for():

@@ -1,7 +1,7 @@
 """The real front end over an engine that says what a test tells it to.
 
 No small model reasons and then calls two tools, or fails on demand. This engine's reply to a
-request is the request's `cache_salt`, one token a step.
+request is the request's `cache_salt`, one token a step unless `burst` says more.
 """
 
 import os
@@ -16,7 +16,7 @@ import uvicorn
 
 from fleetwing.api.client import EngineClient
 from fleetwing.api.intake import Intake
-from fleetwing.core.output import EngineInfo, Finish, Stats, StepOutput
+from fleetwing.core.output import EngineInfo, Finish, Stats, StepOutput, TokenLogprobs
 from fleetwing.engine.host import serve
 from fleetwing.engine.transport import Abort, Link, Ready
 from fleetwing.server.config import ServerConfig
@@ -33,7 +33,7 @@ class ScriptedEngine:
 
     def __init__(self, tokenizer):
         self.tokenizer, self.scripts, self.requests = tokenizer, {}, []
-        self.default = "Hello."
+        self.default, self.burst, self.scored = "Hello.", 1, set()
 
     @property
     def busy(self):
@@ -49,6 +49,8 @@ class ScriptedEngine:
 
     def add(self, request):
         self.requests.append(request)
+        if request.logprobs is not None:
+            self.scored.add(request.id)
         tokens = [*self.tokenizer.encode(request.cache_salt or self.default), self.tokenizer.end_id]
         self.scripts[request.id] = tokens[: request.max_tokens]
 
@@ -61,17 +63,24 @@ class ScriptedEngine:
         time.sleep(0.001)
         out = StepOutput(started=dict.fromkeys(self.scripts, 0))
         for request_id, script in list(self.scripts.items()):
-            if script[0] == self.tokenizer.added[FAIL]:
-                out.finished[request_id] = Finish("error", "The logits were NaN.")
-            elif script[0] != self.tokenizer.added[HANG]:
-                out.ids.append(request_id)
-                out.tokens.append(token := script.pop(0))
-                if not script:
-                    reason = "stop" if token == self.tokenizer.end_id else "length"
-                    out.finished[request_id] = Finish(reason)
+            for _ in range(min(self.burst, len(script))):
+                self._say(request_id, script, out)
         for request_id in out.finished:
             del self.scripts[request_id]
         return out
+
+    def _say(self, request_id, script, out):
+        if script[0] == self.tokenizer.added[FAIL]:
+            out.finished[request_id] = Finish("error", "The logits were NaN.")
+        elif script[0] != self.tokenizer.added[HANG]:
+            out.ids.append(request_id)
+            out.tokens.append(token := script.pop(0))
+            if request_id in self.scored:
+                entry = TokenLogprobs(-token / 100, 1, [token], [-token / 100])
+                out.logprobs.setdefault(request_id, []).append(entry)
+            if not script:
+                reason = "stop" if token == self.tokenizer.end_id else "length"
+                out.finished[request_id] = Finish(reason)
 
 
 class Pictures:

@@ -24,6 +24,11 @@ HISTORY = (
 )
 
 
+@pytest.fixture(autouse=True, params=[1, 5], ids=["single tokens", "accepted drafts"])
+def burst(request, scripted, monkeypatch):
+    monkeypatch.setattr(scripted.engine, "burst", request.param)
+
+
 @pytest.fixture(scope="module")
 def oai(scripted):
     with openai.OpenAI(base_url=f"{scripted.url}/v1", api_key="-", max_retries=0) as client:

@@ -47,18 +47,19 @@ class Router:
             if (choice := find(request_id)) is None:
                 continue
             choice.tokens.append(token)
-            if before := choice.last_token_at:
+            tally.generation_tokens += 1
+            if (before := choice.last_token_at) is now:
+                continue  # An accepted draft, which took no time of its own.
+            if before:
                 gaps[before] = gaps.get(before, 0) + 1
             else:
                 choice.first_token_at = now
                 tally.first_token.observe(now - choice.job.submitted_at)
-                tally.generation_tokens += 1
             choice.last_token_at = now
             if choice.eager:
                 eager.append(choice)
         for before, count in gaps.items():
             tally.token_gap.observe(now - before, count)
-            tally.generation_tokens += count
 
         stopped = []
         for choice in eager:

@@ -7,9 +7,10 @@ import typer
 from fleetwing.cli.bench import bench
 from fleetwing.cli.chat import chat
 from fleetwing.cli.doctor import doctor
-from fleetwing.cli.flags import spread_lora_modules
+from fleetwing.cli.flags import gather_dotted_keys, spread_lora_modules
 from fleetwing.cli.run_batch import run_batch
 from fleetwing.cli.serve import serve
+from fleetwing.core.config import Config
 from fleetwing.core.errors import FleetwingError
 
 app = typer.Typer(
@@ -48,7 +49,8 @@ def _fleetwing(
 
 def main() -> None:
     try:
-        app(spread_lora_modules(sys.argv[1:]), prog_name="fleetwing")
+        arguments = gather_dotted_keys(sys.argv[1:], Config.sections().values())
+        app(spread_lora_modules(arguments), prog_name="fleetwing")
     except FleetwingError as error:
         print(f"Error: {error.message}", *filter(None, [error.fix]), sep="\n", file=sys.stderr)
         sys.exit(1)

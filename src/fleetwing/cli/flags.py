@@ -4,7 +4,8 @@ import inspect
 import json
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import MISSING, Field, fields
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
@@ -18,6 +19,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 MODEL = typer.Argument(help="A Hugging Face hub id or a folder.", metavar="MODEL")
 
 _COUNT = re.compile(r"(\d+(?:\.\d+)?)([kKmM])")
+_DOTTED = re.compile(r"(--[\w-]+)((?:\.[\w-]+)+)(?:=(.*))?", re.DOTALL)
 _SCALES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _METAVARS = {int: "N", float: "X", dict: "JSON", tuple: "A,B"}
 
@@ -61,6 +63,33 @@ def spread_lora_modules(arguments: list[str]) -> list[str]:
         listing = named or (listing and is_value)
         spread.append(argument)
     return spread
+
+
+def gather_dotted_keys(arguments: list[str], sections: Iterable[type]) -> list[str]:
+    """vLLM lets a JSON flag be given key by key, as in --speculative-config.method ngram."""
+    takes_json = {flag(f.name) for part in sections for f in fields(part) if _kind(f.type) is dict}
+    plain: list[str] = []
+    objects: dict[str, dict[str, Any]] = {}
+    rest = iter(arguments)
+    for argument in rest:
+        found = _DOTTED.fullmatch(argument)
+        if found is None or (name := found[1].replace("_", "-")) not in takes_json:
+            plain.append(argument)
+            continue
+        value = next(rest, "--") if found[3] is None else found[3]
+        if value.startswith("--"):
+            raise ConfigError(f"{argument} needs a value.")
+        with suppress(ValueError):
+            value = json.loads(value)
+        *parents, key = found[2][1:].split(".")
+        place = objects.setdefault(name, {})
+        for parent in parents:
+            if not isinstance(place := place.setdefault(parent, {}), dict):
+                raise ConfigError(f"{argument} names a key in {parent}, which is no object.")
+        place[key] = value
+    if both := objects.keys() & {given.partition("=")[0].replace("_", "-") for given in plain}:
+        raise ConfigError(f"Give {min(both)} either as JSON or key by key, not both.")
+    return plain + [f"{name}={json.dumps(value)}" for name, value in objects.items()]
 
 
 def _module_from_json(text: str) -> str:

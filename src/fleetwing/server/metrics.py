@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import Any
 
 import psutil
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from fleetwing.core.output import Stats
 from fleetwing.server.service import Service
 
 _HISTOGRAMS = {
     "first_token": ("time_to_first_token_seconds", "From admission to the first token."),
-    "token_gap": ("inter_token_latency_seconds", "Between one token and the next."),
+    "token_gap": ("inter_token_latency_seconds", "Between two steps that gave tokens."),
     "per_token": ("request_time_per_output_token_seconds", "A request's mean time for a token."),
     "queue_time": ("request_queue_time_seconds", "From admission to the first step."),
     "total_time": ("e2e_request_latency_seconds", "From admission to the last token."),
@@ -45,6 +47,7 @@ class Metrics(Collector):
             (counter, "prefix_cache_queries", "Tokens looked up.", stats.prefix_queried_tokens),
             (counter, "prefix_cache_hits", "Tokens found in the cache.", stats.prefix_hit_tokens),
             (counter, "num_preemptions", "Sequences sent back to the queue.", stats.preemptions),
+            *(_draft_figures(stats) if self._service.speculates else ()),
         ):
             family = kind(f"fleetwing:{name}", meaning, labels=["model_name"])
             family.add_metric(label, value)
@@ -64,6 +67,18 @@ class Metrics(Collector):
             buckets = list(zip(bounds, accumulate(values.counts), strict=True))
             histogram.add_metric(label, buckets, values.total)
             yield histogram
+
+
+def _draft_figures(stats: Stats) -> Iterator[tuple[Any, str, str, float]]:
+    drafts, drafted, accepted = stats.drafts, stats.drafted_tokens, stats.accepted_tokens
+    gauge, counter = GaugeMetricFamily, CounterMetricFamily
+    yield counter, "spec_decode_num_drafts", "Drafts checked.", drafts
+    yield counter, "spec_decode_num_draft_tokens", "Tokens in those drafts.", drafted
+    yield counter, "spec_decode_num_accepted_tokens", "Drafted tokens that were kept.", accepted
+    if drafted:
+        rate, length = accepted / drafted, 1 + accepted / drafts
+        yield gauge, "spec_decode_draft_acceptance_rate", "Kept over drafted, so far.", rate
+        yield gauge, "spec_decode_mean_acceptance_length", "Tokens for each draft, so far.", length
 
 
 def _resident_bytes(processes: list[psutil.Process]) -> int:

@@ -36,6 +36,7 @@ class Service:
         if self.model in self.adapters:
             raise ConfigError(f"--lora-modules gives an adapter the model's name, {self.model!r}.")
         self.created = int(time.time())
+        self.speculates = config.speculation.drafting is not None
         self.draining = False
         self.capacity = client.info.max_num_seqs + settings.max_queued_requests
         # Huge bodies and downloads queue among themselves, so they delay nobody else.
