@@ -11,15 +11,26 @@ from torch import Tensor
 
 from fleetwing.core.cache import CacheSpec, StateSpec
 from fleetwing.core.request import Sampling
-from fleetwing.ops import activation, experts, logits, lora, pointwise, rope, sampling, table
-from fleetwing.ops.attention import CacheView, Layout, attend, plan_attention
+from fleetwing.ops import (
+    activation,
+    branches,
+    experts,
+    images,
+    logits,
+    lora,
+    pointwise,
+    rope,
+    sampling,
+    table,
+)
+from fleetwing.ops.attention import CacheView, Layout, attend, attend_gated, plan_attention
 from fleetwing.ops.cache import empty_cache
 from fleetwing.ops.delta import DeltaWeights, gated_delta
 from fleetwing.ops.linear import linear
 from fleetwing.ops.masked_attention import attend_masked
 from fleetwing.ops.norm import Norm, rms_norm
 from fleetwing.ops.recurrent import Runs, StateView, empty_state, plan_recurrence
-from fleetwing.ops.sink_attention import attend_with_sinks
+from fleetwing.ops.sink_attention import attend_or_sink, attend_with_sinks
 from fleetwing.runner.table import encode_settings
 
 HIDDEN, VOCAB, HEADS, KV_HEADS, HEAD_DIM, EXPERTS, CONTEXT = 512, 1000, 8, 2, 64, 4, 96
@@ -95,16 +106,21 @@ def _embed(k: Inputs) -> Call:
     return lambda: (table.embed(ids, tied), table.embed(ids, own))
 
 
-def _experts(k: Inputs) -> Call:
+def _experts(k: Inputs, clamped: bool = False) -> Call:
     ids = torch.stack([k.picks(EXPERTS, 2) for _ in range(k.tokens)])
     shares = k.floats(k.tokens, 2, dtype=torch.float32).softmax(1)
     stacks = k.weight(EXPERTS, 512, HIDDEN), k.weight(EXPERTS, HIDDEN, 256)
     fused: dict[str, Any] = {"norm": k.norm(), "residual": k.rows()}
+    if clamped:
+        biases = 4 * k.floats(EXPERTS, 512), k.floats(EXPERTS, HIDDEN)
+        return partial(experts.clamped_experts, k.rows(), ids, shares, *stacks, *biases, **fused)
     return partial(experts.experts, k.rows(), ids, shares, *stacks, "silu", **fused)
 
 
-def _route(k: Inputs) -> Call:
+def _route(k: Inputs, weigh: bool = False) -> Call:
     scores = torch.stack([k.picks(16, 16) for _ in range(k.tokens)]).to(k.dtype) / 4  # No ties.
+    if weigh:
+        return partial(experts.route_and_weigh, scores, 13, 2, True, k.floats(13), True)
     return partial(experts.route, scores, 2, True)
 
 
@@ -134,6 +150,29 @@ def _rope_and_store(k: Inputs) -> Call:
     return _changing(cache, partial(rope.rope_and_store, qkv, cache, *places, *norms))
 
 
+def _attend_or_sink(k: Inputs) -> Call:
+    where = k.ints(np.zeros(k.tokens)), k.ints(np.arange(CONTEXT - k.tokens, CONTEXT))
+    sinks = k.floats(HEADS, dtype=torch.float32) + 3
+    return partial(attend_or_sink, k.queries(), k.cache(), _step(k)[0], *where, 0.125, sinks)
+
+
+def _prepare_heads(k: Inputs) -> Call:
+    angles, cache = k.floats(CONTEXT, HEAD_DIM // 8, dtype=torch.float32), k.cache()
+    given = k.picks(CONTEXT), k.picks(CONTEXT), torch.cat([angles.cos(), angles.sin()], 1)
+    norms, calls = (k.norm(HEAD_DIM), k.norm(HEAD_DIM)), []
+    for kind in (rope.Heads(True, 1, True, True), rope.Heads(stored=0)):
+        qkv = k.rows(((1 + kind.gated) * HEADS + kind.stored * KV_HEADS) * HEAD_DIM)
+        calls.append(partial(rope.prepare_heads, qkv, cache, *given, *norms, kind))
+    return _changing(cache, lambda: [call() for call in calls])
+
+
+def _attend_both_ways(k: Inputs) -> Call:
+    out, first = k.queries(), CONTEXT - k.tokens
+    spans = [images.Span(0, first, first, CONTEXT, 0, True)]
+    given = out, k.queries(), k.cache(), _step(k)[0], spans, 0.125, 0.0
+    return _changing(out, partial(images.attend_both_ways, *given))
+
+
 def _store_kv(k: Inputs) -> Call:
     keys, values = (k.floats(k.tokens, KV_HEADS, HEAD_DIM) for _ in range(2))
     cache = k.cache()
@@ -144,8 +183,8 @@ def _gated_delta(k: Inputs) -> Call:
     """One run, which saves a state on its way, and its last one over its source."""
     spec = StateSpec(KV_HEADS, HEADS, HEAD_DIM, HEAD_DIM, 4, k.spec().dtype)
     channels, state = (2 * KV_HEADS + HEADS) * HEAD_DIM, empty_state(spec, 3, k.device)
-    for part in state:
-        part.copy_(k.floats(*part.shape))
+    state.matrices.copy_(k.floats(*state.matrices.shape))
+    state.inputs.copy_(k.floats(*state.inputs.shape[2:]))  # Heads that share a key must agree.
     saves = np.zeros(k.tokens, np.int32)
     saves[k.tokens // 2], saves[-1] = 2, 1
     offsets, counts, sources = np.array([[0], [k.tokens], [1]], np.int32)
@@ -172,6 +211,11 @@ def _grid(k: Inputs) -> Tensor:
 def _scatter(k: Inputs) -> Call:
     grid, updates = _grid(k), torch.cat([k.picks(CONTEXT) for _ in range(3)])
     return _changing(grid, partial(table.scatter, grid, updates))
+
+
+def _put_rows(k: Inputs) -> Call:
+    rows = k.floats(CONTEXT, HIDDEN)
+    return _changing(rows, partial(table.put_rows, rows, k.picks(CONTEXT), k.rows()))
 
 
 def _edit(op: Callable[..., None], k: Inputs, *args: Any) -> Call:
@@ -207,17 +251,26 @@ CASES: dict[str, Callable[[Inputs], Call]] = {
     "add_bias": lambda k: _edit(
         logits.add_bias, k, k.picks(k.tokens), k.picks(VOCAB), k.logits()[:, 0].clone()
     ),
+    "add_gated": lambda k: partial(experts.add_gated, k.rows(), k.rows(), k.rows(3)[:, 1]),
     "add_lora": _add_lora,
+    "add_normed": lambda k: partial(branches.add_normed, k.rows(), k.rows(), k.norm(), k.floats(1)),
     "apply_masks": _apply_masks,
     "attend": _attend,
+    "attend_both_ways": _attend_both_ways,
+    "attend_gated": lambda k: partial(
+        attend_gated, k.queries(), k.cache(), _step(k)[0], 0.125, k.queries()
+    ),
     "attend_masked": _attend_masked,
+    "attend_or_sink": _attend_or_sink,
     "attend_with_sinks": lambda k: partial(
         attend_with_sinks, k.queries(), k.cache(), *_step(k), 0.125, k.floats(HEADS)
     ),
     "cap_logits": lambda k: _edit(pointwise.cap_logits, k, 0.5, 2.0),
+    "clamped_experts": partial(_experts, clamped=True),
     "embed": _embed,
     "empty_cache": _store_kv,  # A layout shows only in what is stored there.
     "experts": _experts,
+    "gate_values": lambda k: partial(branches.gate_values, k.rows(), k.rows(), "gelu_tanh"),
     "gated": lambda k: partial(activation.gated, k.rows(), "silu"),
     "gated_delta": _gated_delta,
     "layer_norm": lambda k: partial(
@@ -230,12 +283,16 @@ CASES: dict[str, Callable[[Inputs], Call]] = {
     "penalize": _penalize,
     "plan_attention": _attend,  # A plan is its platform's own, and shows only in the result.
     "plan_recurrence": _gated_delta,
+    "prepare_heads": _prepare_heads,
+    "put_rows": _put_rows,
     "rms_norm": lambda k: partial(rms_norm, k.rows(), k.norm()),
     "rope_and_store": _rope_and_store,
     "route": _route,
+    "route_and_weigh": partial(_route, weigh=True),
     "sample": _sample,
     "scaled": lambda k: partial(pointwise.scaled, k.rows(), 1.5),
     "scatter": _scatter,
+    "shifted": lambda k: partial(images.shifted, k.picks(VOCAB), k.picks(CONTEXT), k.picks(40, 40)),
     "store_kv": _store_kv,
     "take_rows": lambda k: partial(table.take_rows, k.floats(CONTEXT, HIDDEN), k.picks(CONTEXT)),
 }

@@ -16,7 +16,14 @@ from fleetwing.kernels.cpu.isa import Isa
 
 PACKAGE = Path(__file__).parents[2]
 # Kernels are compiled with the constants of these files in them.
-SOURCES = ("kernels/cpu/**/*.py", "ops/quantized.py", "ops/sampling.py", "core/step.py")
+SOURCES = (
+    "kernels/cpu/**/*.py",
+    "ops/activation.py",
+    "ops/delta.py",
+    "ops/quantized.py",
+    "ops/sampling.py",
+    "core/step.py",
+)
 DIGEST_BYTES = hashlib.sha256().digest_size
 
 _lock = threading.RLock()

@@ -1,0 +1,141 @@
+"""The whole of `gated_delta` for short runs. A program holds one head's matrix in its registers."""
+
+import triton
+import triton.language as tl
+
+from fleetwing.kernels.cuda.card import wait_for_inputs
+from fleetwing.ops import delta
+
+L2_EPS = tl.constexpr(delta.L2_EPS)
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return tl.fdiv(x, 1 + tl.exp(-x))
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    grown = tl.exp(-tl.abs(x))
+    tail = tl.where(grown < 1e-3, grown - grown * grown / 2, tl.log(1 + grown))
+    return tl.where(x > 0, x, 0.0) + tail
+
+
+@triton.jit
+def _rows(first: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr, STRIDE: tl.constexpr) -> tl.tuple:
+    rows = ()
+    for row in tl.static_range(COUNT):
+        rows += (tl.load(first + row * STRIDE, mask, 0.0).to(tl.float32),)
+    return rows
+
+
+@triton.jit
+def _convolve(taps: tl.tuple, past: tl.tuple, new: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
+    """The output for input `new`, and the inputs that the next token finds before it."""
+    window = past + (new.to(tl.float32),)  # noqa: RUF005
+    total = window[0] * taps[0]
+    rest = ()
+    for tap in tl.static_range(1, TAPS):
+        total += window[tap] * taps[tap]
+        rest += (window[tap],)
+    return silu(total), rest
+
+
+@triton.jit
+def _times(matrix: tl.tensor, vector: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(matrix * vector, 1), 1)
+
+
+@triton.jit(do_not_specialize_on_alignment=["runs", "saves"])
+def delta_tokens(
+    x: tl.tensor,
+    gates: tl.tensor,
+    conv: tl.tensor,
+    log_rates: tl.tensor,
+    step_bias: tl.tensor,
+    norm: tl.tensor,
+    matrices: tl.tensor,
+    inputs: tl.tensor,
+    out: tl.tensor,
+    runs: tl.tensor,
+    saves: tl.tensor,
+    STRIDE: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    EPS: tl.constexpr,
+    TAPS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED_KEY: tl.constexpr,
+    PADDED_VALUE: tl.constexpr,
+    BESIDE: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """With BESIDE, the kernel before this one is busy with other runs, and is not waited for."""
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    CHANNELS: tl.constexpr = 2 * KEYS + HEADS * VALUE_DIM
+    WIDTH: tl.constexpr = 2 * KEY_DIM + VALUE_DIM
+    # A matrix is held as [values, parts of a key, LINE], which keeps most of a row's sum within
+    # a thread.
+    LINE: tl.constexpr = min(PADDED_KEY, 32)
+    PARTS: tl.constexpr = PADDED_KEY // LINE
+    i, j = tl.arange(0, PADDED_KEY), tl.arange(0, PADDED_VALUE)
+    in_key, in_value = i < KEY_DIM, j < VALUE_DIM
+    columns = tl.arange(0, PARTS)[None, :, None] * LINE + tl.arange(0, LINE)[None, None, :]
+    cells = j[:, None, None] * KEY_DIM + columns
+    in_matrix = in_value[:, None, None] & (columns < KEY_DIM)
+
+    for work in range(tl.program_id(0), tl.load(runs) * HEADS, tl.num_programs(0)):
+        run, head = runs + 1 + work // HEADS * 3, work % HEADS
+        first, count, source = tl.load(run), tl.load(run + 1), tl.load(run + 2)
+        own = source.to(tl.int64) * HEADS + head
+        matrix = tl.load(
+            matrices + own * (VALUE_DIM * KEY_DIM) + cells, in_matrix & (source > 0), 0.0
+        )
+        past = inputs + own * ((TAPS - 1) * WIDTH)
+        q_past = _rows(past + i, in_key & (source > 0), TAPS - 1, WIDTH)
+        k_past = _rows(past + KEY_DIM + i, in_key & (source > 0), TAPS - 1, WIDTH)
+        v_past = _rows(past + 2 * KEY_DIM + j, in_value & (source > 0), TAPS - 1, WIDTH)
+        q_at = head // (HEADS // KEY_HEADS) * KEY_DIM + i
+        k_at, v_at = KEYS + q_at, 2 * KEYS + head * VALUE_DIM + j
+        q_taps = _rows(conv + q_at, in_key, TAPS, CHANNELS)
+        k_taps = _rows(conv + k_at, in_key, TAPS, CHANNELS)
+        v_taps = _rows(conv + v_at, in_value, TAPS, CHANNELS)
+        rate, bias = tl.exp(tl.load(log_rates + head)), tl.load(step_bias + head)
+        scale = tl.load(norm + j, in_value, 0.0).to(tl.float32)
+        tl.debug_barrier()  # A save may overwrite what another thread has just read.
+        if not BESIDE:
+            wait_for_inputs(PDL)
+
+        for token in range(first, first + count):
+            wide = tl.cast(token, tl.int64)
+            row, gate = x + wide * STRIDE, gates + wide * GATE_STRIDE + head
+            q_new, k_new = tl.load(row + q_at, in_key, 0.0), tl.load(row + k_at, in_key, 0.0)
+            v_new = tl.load(row + v_at, in_value, 0.0)
+            z = tl.load(row + HEADS * VALUE_DIM + v_at, in_value, 0.0).to(tl.float32)
+            strength, step = tl.load(gate).to(tl.float32), tl.load(gate + HEADS).to(tl.float32)
+            slot = tl.load(saves + token)
+            q, q_past = _convolve(q_taps, q_past, q_new, TAPS)
+            k, k_past = _convolve(k_taps, k_past, k_new, TAPS)
+            v, v_past = _convolve(v_taps, v_past, v_new, TAPS)
+            q *= tl.rsqrt(tl.sum(q * q) + L2_EPS) * KEY_DIM**-0.5
+            k *= tl.rsqrt(tl.sum(k * k) + L2_EPS)
+            q, k = tl.reshape(q, PARTS, LINE)[None, :, :], tl.reshape(k, PARTS, LINE)[None, :, :]
+
+            matrix *= tl.exp(-rate * softplus(step + bias))
+            added = tl.sigmoid(strength) * (v - _times(matrix, k))
+            matrix += added[:, None, None] * k
+            if slot > 0:
+                kept = slot.to(tl.int64) * HEADS + head
+                tl.store(matrices + kept * (VALUE_DIM * KEY_DIM) + cells, matrix, in_matrix)
+                for tap in tl.static_range(TAPS - 1):
+                    place = inputs + (kept * (TAPS - 1) + tap) * WIDTH
+                    tl.store(place + i, q_past[tap], in_key)
+                    tl.store(place + KEY_DIM + i, k_past[tap], in_key)
+                    tl.store(place + 2 * KEY_DIM + j, v_past[tap], in_value)
+            read = _times(matrix, q)
+            read *= tl.rsqrt(tl.sum(read * read) / VALUE_DIM + EPS) * scale * silu(z)
+            tl.store(out + (wide * HEADS + head) * VALUE_DIM + j, read, in_value)
+    if tl.program_id(0) == 0:  # Or this kernel could end before the last one does.
+        wait_for_inputs(PDL)

@@ -1,0 +1,79 @@
+import pytest
+import torch
+
+from fleetwing.core.cache import StateSpec
+from fleetwing.kernels.cuda import twins
+from tests.kernels.cuda.twin import TOLERANCE
+from tests.recurrence import MIXED, PLAIN, Case
+
+on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow in the interpreter")
+ODD, SMALL = (1, 2, 24, 72, 4), (1, 1, 32, 16, 4)
+# Chunks round their operands, and a token's result can be a sum that mostly cancels.
+CHUNKED = TOLERANCE | {torch.float16: 1e-2, torch.float32: 1e-4}
+REAL = [pytest.param((16, heads, 128, 128, 4), marks=on_gpu) for heads in (32, 48)]
+
+
+@pytest.fixture
+def make(card, dtype):
+    def case(shape, runs, **options):
+        spec = StateSpec(*shape, str(dtype).removeprefix("torch."))
+        return Case(spec, runs, card.device, **options)
+
+    return case
+
+
+@pytest.fixture
+def sixteen_bits(dtype):
+    if dtype == torch.float32 and not torch.cuda.is_available():
+        pytest.skip("float32 has no chunks, and its long runs are slow in the interpreter")
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 40, 24, 3), (1, 1, 8, 8, 1), *REAL])
+def test_decoding_and_drafts(card, dtype, make, shape):
+    make(shape, PLAIN, plain=True).check(twins(card), TOLERANCE[dtype])
+
+
+@pytest.mark.usefixtures("sixteen_bits")
+@pytest.mark.parametrize("shape", [ODD, (2, 2, 16, 8, 2), *REAL])
+def test_prompts_among_short_runs(card, dtype, make, shape):
+    make(shape, MIXED).check(twins(card), CHUNKED[dtype])
+
+
+def test_a_long_run_may_save_at_any_number_of_tokens(card, dtype, make):
+    make(SMALL, [(19, 1, {0: 1, 5: 2, 6: 3, -1: 4})]).check(twins(card), CHUNKED[dtype])
+
+
+@pytest.mark.usefixtures("sixteen_bits")
+def test_one_key_over_and_over_is_stable(card, dtype, make):
+    case = make(SMALL, [(130, 0, {-1: 1})])
+    case.x[:130, :64] = case.x[0, :64].clone()
+    case.gates[:130, 0] = 4  # Each token all but overwrites the last one's value.
+
+    case.check(twins(card), 2 * CHUNKED[dtype])
+
+
+@pytest.mark.usefixtures("sixteen_bits")
+def test_weak_decays_count_after_overwhelming_ones(card, dtype, make):
+    case = make(SMALL, [(100, 1, {-1: 1})])
+    case.weights.log_rates.fill_(4)
+    case.gates[:100, 1] = torch.where(torch.arange(100) % 64 < 20, 3000, -7)
+
+    case.check(twins(card), CHUNKED[dtype])
+
+
+@pytest.mark.usefixtures("sixteen_bits")
+def test_nan_stays_in_its_run(card, dtype, make):
+    case = make(SMALL, [(20, 1, {-1: 1}), (20, 2, {-1: 2}), (20, 0, {-1: 3}), (1, 4, {0: 4})])
+    case.stacked[20:40] = torch.nan
+
+    wanted = case.check(twins(card), CHUNKED[dtype])
+
+    assert wanted.isnan().any(1).tolist() == [20 <= token < 40 for token in range(61)]
+
+
+@on_gpu
+def test_a_step_that_fills_the_card(card, dtype, make):
+    prompts = [(1500, 1, {700: 2, -1: 1}), *((40 + i, 0, {-1: 3 + i}) for i in range(9))]
+    decodes = [(1, slot, {0: slot}) for slot in range(12, 100)]
+
+    make((16, 32, 128, 128, 4), decodes + prompts).check(twins(card), CHUNKED[dtype])
