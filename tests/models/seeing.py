@@ -1,5 +1,6 @@
 """Tiny random vision models, and requests for them as their processors would make them."""
 
+import copy
 import hashlib
 
 import numpy as np
@@ -56,31 +57,85 @@ CONFIGS = {
         "vision_config": QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]},
         **QWEN_IDS,
     },
-    "qwen3_5": {
-        "text_config": QWEN_TEXT
-        | {
-            "layer_types": ["linear_attention", "full_attention", "full_attention"],
-            "rope_parameters": MROPE | {"partial_rotary_factor": 1.0},
-            **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 16),
-            **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
-        },
+}
+HYBRID = QWEN_TEXT | {
+    "layer_types": ["linear_attention", "full_attention", "full_attention"],
+    # Of 6 frequencies, the last would be the width's if its section were not used up.
+    "rope_parameters": MROPE | {"partial_rotary_factor": 0.75, "mrope_section": [3, 2, 1]},
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 16),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GEMMA_TEXT = tiny.SIZES | {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_hidden_layers": 4,
+    "sliding_window": 9,  # Shorter than an image.
+    "global_head_dim": 32,
+    "use_bidirectional_attention": "vision",
+}
+GEMMA_TOWER = {key: size for key, size in TOWER.items() if key != "image_size"}
+GEMMA_TOWER |= {"head_dim": 16, "num_key_value_heads": 1, "pooling_kernel_size": 2}
+GEMMA_TOWER |= {"position_embedding_size": 12, "use_clipped_linears": True, "standardize": True}
+# The audio placeholder is among each prompt's first tokens, and is embedded as padding.
+GEMMA_IDS = {"image_token_id": IMAGE, "video_token_id": 1}
+GEMMA_IDS["audio_token_id"] = tiny.prompt(5, vocab=END)[2]
+NATIVE = {
+    "qwen3_5": {"text_config": HYBRID, "vision_config": QWEN3_TOWER, **QWEN_IDS},
+    "qwen3_5_moe": {
+        "text_config": HYBRID | EXPERTS | {"shared_expert_intermediate_size": 32},
         "vision_config": QWEN3_TOWER,
         **QWEN_IDS,
+    },
+    "gemma4": {
+        "text_config": GEMMA_TEXT
+        | {
+            "hidden_size_per_layer_input": 16,
+            "vocab_size_per_layer_input": tiny.VOCAB,
+            "num_kv_shared_layers": 2,
+        },
+        "vision_config": GEMMA_TOWER,
+        **GEMMA_IDS,
+    },
+    "gemma4_unified": {
+        "text_config": GEMMA_TEXT,
+        "vision_config": {
+            "patch_size": 2,
+            "pooling_kernel_size": 2,
+            "mm_posemb_size": 6,
+            **dict.fromkeys(["mm_embed_dim", "output_proj_dims"], 32),
+        },
+        "audio_config": {"audio_embed_dim": 8},
+        **GEMMA_IDS,
     },
 }
 
 
+def gemma_image(random, rows, columns, side):
+    """Patches and their positions, padded to 16 tokens of `side` by `side` patches each."""
+    places = np.full((1, 16 * side**2, 2), -1)
+    cells = np.indices((rows * side, columns * side)).reshape(2, -1).T[:, ::-1]
+    places[0, : len(cells)] = cells
+    return random.random((1, 16 * side**2, 48), np.float32) * (places[..., :1] >= 0), places
+
+
 class Seeing(tiny.Oracle):
     @torch.no_grad()
-    def __init__(self, folder, model_type):
+    def __init__(self, folder, model_type, **text):
         torch.manual_seed(0)
-        config = AutoConfig.for_model(model_type, **CONFIGS[model_type])
+        settings = copy.deepcopy((CONFIGS | NATIVE)[model_type])
+        settings["text_config"] |= text
+        config = AutoConfig.for_model(model_type, **settings)
         model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
         for name, tensor in model.named_parameters():
             if tensor.ndim > 1:
                 tensor.normal_(std=1.5 * tensor[0].numel() ** -0.5)
             else:
                 tensor.add_(torch.randn_like(tensor), alpha=0.1 if name.endswith("bias") else 0.3)
+        for name, tensor in model.named_buffers():
+            if name.endswith(("put_min", "put_max")):
+                tensor.uniform_(1.5, 2.5).mul_(1 if name.endswith("max") else -1)
+            elif name.endswith(("std_bias", "std_scale")):
+                tensor.uniform_(0.5, 1.5)
         model.save_pretrained(folder)
         self.folder, self.model_type = folder, model_type
         self.model = AutoModelForImageTextToText.from_pretrained(
@@ -88,7 +143,7 @@ class Seeing(tiny.Oracle):
         )
 
     def request(self, pictures, count=6, missing=0, after=4, **fields):
-        """`pictures` are seeds; Qwen's vary in size. `missing` placeholders are left out."""
+        """`pictures` are seeds; some models' vary in size. `missing` placeholders are left out."""
         ids, pixels, grids, positions = tiny.prompt(5, vocab=END), [], [], []
         for seed in pictures:
             random = np.random.default_rng(seed)
@@ -96,6 +151,13 @@ class Seeing(tiny.Oracle):
                 grids.append((1, 6, 10) if seed < 10 else (1, 8, 4))
                 pixels.append(random.standard_normal((np.prod(grids[-1]), 96), np.float32))
                 tokens = len(pixels[-1]) // 4 - missing
+            elif self.model_type.startswith("gemma4"):
+                rows, columns = (3, 5) if seed < 10 else (4, 2)
+                side = 2 if self.model_type == "gemma4" else 1
+                patches, places = gemma_image(random, rows, columns, side)
+                pixels.append(patches)
+                grids.append(places[0])
+                tokens = rows * columns - missing
             else:
                 pixels.append(random.standard_normal((1, 3, 16, 16), np.float32))
                 tokens = 16 - missing
@@ -108,7 +170,8 @@ class Seeing(tiny.Oracle):
         inputs = {"pixel_values": np.concatenate(pixels)}
         kinds = (np.array([ids]) == IMAGE).astype(np.int64)
         if grids:
-            inputs |= {"image_grid_thw": np.array(grids), "mm_token_type_ids": kinds}
+            name = "image_grid_thw" if self.model_type.startswith("qwen") else "image_position_ids"
+            inputs |= {name: np.array(grids), "mm_token_type_ids": kinds}
         elif self.model_type == "gemma3":
             inputs["token_type_ids"] = kinds
         digests = [hashlib.sha256(p.tobytes()).digest() for p in pixels]

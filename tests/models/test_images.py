@@ -2,28 +2,37 @@
 
 import pytest
 
+from fleetwing.models import loader
 from tests import tiny
-from tests.models.seeing import CONFIGS, Seeing
+from tests.models.seeing import CONFIGS, NATIVE, Seeing
+
+PATHS = [(model_type, "transformers") for model_type in CONFIGS] + [("qwen3_5", "fallback")]
+PATHS += [(model_type, "native") for model_type in NATIVE]
 
 
-@pytest.fixture(scope="module", params=CONFIGS)
+@pytest.fixture(scope="module", params=PATHS, ids="-".join)
 def model(request, tmp_path_factory):
-    return Seeing(tmp_path_factory.mktemp("seeing"), request.param)
+    model = Seeing(tmp_path_factory.mktemp("seeing"), request.param[0])
+    model.path = request.param[1]
+    return model
 
 
 @pytest.fixture(scope="module")
 def engine(model):
     platform = tiny.cpu_platform(depth=2)
-    engine = model.engine(platform, max_num_batched_tokens=7, max_num_seqs=3, max_model_len=128)
+    with pytest.MonkeyPatch.context() as patch:
+        if model.path == "fallback":  # As for a recurrent model that has no family.
+            patch.setattr(loader, "find_family", lambda _: None)
+        engine = model.engine(platform, max_num_batched_tokens=7, max_num_seqs=3, max_model_len=128)
     assert engine.info.accepts_images
-    assert engine.info.model_impl == (
-        "fallback" if model.model_type == "qwen3_5" else "transformers"
-    )
+    assert engine.info.model_impl == model.path
     return engine
 
 
 def encodings(engine):
     model = engine.runner.model
+    if model.impl == "native":
+        return model.pictures.tower.encoded
     return getattr(model, "pictures", model).encoder.encoded
 
 
@@ -33,7 +42,7 @@ def test_text_and_images_share_steps_that_cut_through_the_images(model, engine):
 
     model.check(engine, requests)
 
-    assert encodings(engine) - before == 3
+    assert encodings(engine) - before == (6 if model.path == "native" else 3)  # Or by request.
 
 
 def test_the_cache_tells_images_apart_and_reuses_the_same_one(model, engine):
@@ -43,8 +52,8 @@ def test_the_cache_tells_images_apart_and_reuses_the_same_one(model, engine):
 
     assert first.logprobs[0].logprob != pytest.approx(other.logprobs[0].logprob, abs=0.003)
     assert encodings(engine) - before == 2
-    if engine.info.model_impl != "fallback":
-        assert other.cached <= 6
+    assert other.cached <= 6
+    if model.path != "fallback" and not engine.runner.model.state_specs:
         assert again.cached == len(model.request([5]).prompt) - 1
 
 
@@ -70,7 +79,7 @@ def test_a_wrong_count_of_placeholders_fails_that_request_alone(model, engine):
     model.check(engine, [model.request([8]), model.request([9])])  # Nothing bad was cached.
 
 
-@pytest.mark.parametrize("model_type", ["gemma3", "qwen2_vl"])  # Stored keys; shifted positions.
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen2_vl", "qwen3_5", "gemma4"])
 def test_images_survive_preemption_and_replayed_steps(tmp_path, model_type):
     model = Seeing(tmp_path, model_type)
     platform = tiny.cpu_platform(depth=2, plain_buckets=(4,), mixed_buckets=(16,))

@@ -11,6 +11,7 @@ from fleetwing.layers.sharded_linear import output_linear
 from fleetwing.layers.spec import AttentionSpec
 from fleetwing.layers.weights import Weights
 from fleetwing.ops.attention import attend, attend_gated
+from fleetwing.ops.images import attend_both_ways
 from fleetwing.ops.norm import Norm
 from fleetwing.ops.rope import Heads, prepare_heads, rope_and_store
 from fleetwing.ops.sink_attention import attend_or_sink
@@ -64,7 +65,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, norm: Norm | None, batch: Batch, layer: int) -> Tensor:
         cache, view = batch.caches[layer]
         qkv = self.qkv(x, norm=norm)
-        given = qkv, cache, view.slots, batch.positions, self.rope, self.q_norm, self.k_norm
+        rope = self.rope if batch.rope is None else batch.rope
+        given = qkv, cache, view.slots, batch.positions, rope, self.q_norm, self.k_norm
         q = rope_and_store(*given) if self.kind == Heads() else prepare_heads(*given, self.kind)
         if self.sinks is not None:
             out = attend_or_sink(
@@ -75,4 +77,6 @@ class Attention(nn.Module):
             out = attend_gated(q, cache, view, self.scale, gate)
         else:
             out = attend(q, cache, view, self.scale, self.softcap)
+            if batch.images:
+                attend_both_ways(out, q, cache, view, batch.images, self.scale, self.softcap)
         return out.flatten(1)

@@ -1,6 +1,7 @@
 """Chooses the path that runs a model, builds it, and fills its weights."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -30,6 +31,9 @@ from fleetwing.models.source import Source
 from fleetwing.models.spec import DecoderSpec, Family, HubConfig, check_spec, find_family
 from fleetwing.models.split import check_stages, indivisible
 from fleetwing.models.stacked_experts import native_names
+from fleetwing.models.vision.decoder import SeeingDecoder, SeeingStage
+from fleetwing.models.vision.loading import find_vision, with_tower
+from fleetwing.models.vision.spec import VisionSpec
 
 if TYPE_CHECKING:
     from fleetwing.layers.offload import Offload
@@ -64,6 +68,7 @@ def load_model(
         try:
             spec, length = _describe(config, hub_config, family)
             check_spec(spec, mesh)
+            vision = find_vision(config, hub_config, spec)
         except ModelError as error:
             if config.model_impl == "native":
                 raise ModelError(error.message, fix=error.fix or "Use --model-impl auto.") from None
@@ -71,7 +76,7 @@ def load_model(
         else:
             log.info(f"Model path: native. Fleetwing has its own decoder for {model_type}.")
             spec = with_predictor(spec, predictor, mesh)
-            return _load_native(config, spec, length, weights, free_bytes)
+            return _load_native(config, spec, vision, length, weights, free_bytes)
 
     if predictor:
         raise no_predictor(f"it would not run on the native decoder. {why.rstrip('.')}")
@@ -99,10 +104,6 @@ def _describe(
         raise ModelError(f"config.json lacks {error}.", fix="Add it with --hf-overrides.") from None
     except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
         raise ModelError(f"config.json holds a value of the wrong kind: {error}.") from None
-    if hub_config.get("vision_config") and spec.unused:
-        if config.model_impl == "auto":
-            raise ModelError("The native decoder takes no images.")
-        log.warning("The model takes no images: --model-impl is native.")
     length = batched_length(config, spec.max_length, spec.steady_length)
     if length is None:
         raise ModelError(f"The native decoder cannot run it: {unsteady(spec.steady_length)}.")
@@ -112,11 +113,19 @@ def _describe(
 
 
 def _load_native(
-    config: ModelConfig, spec: DecoderSpec, length: int, weights: Weights, free_bytes: int
+    config: ModelConfig,
+    spec: DecoderSpec,
+    vision: VisionSpec | None,
+    length: int,
+    weights: Weights,
+    free_bytes: int,
 ) -> Model:
     mesh = weights.mesh
     check_stages(mesh, len(spec.layers))
-    decoder = Decoder if mesh.stages == 1 else DecoderStage
+    decoder: Callable[..., Decoder] = Decoder if mesh.stages == 1 else DecoderStage
+    if vision:
+        spec = with_tower(spec, vision)
+        decoder = partial(SeeingDecoder if mesh.stages == 1 else SeeingStage, vision=vision)
     # Only its tensors tell what a quantized checkpoint needs. Any other is not fetched in vain.
     dummy, tensors = config.load_format == "dummy", None
     if callable(weights.quantization) and not dummy:

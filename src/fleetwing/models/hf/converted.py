@@ -68,13 +68,15 @@ class Converted(Model):
         if self.pictures:
             self.pictures.release(row)
 
+    def weights_changed(self) -> None:
+        if self.pictures:
+            self.pictures.encoder.recent.clear()
+
     def can_replay(self, layout: Layout) -> bool:
         return not (self.pictures and self.pictures.spans(layout))
 
     def host_syncs(self) -> set[str]:
         """The operations in a step that a CUDA graph could not replay."""
-        if self._sinks:
-            return {"attention with sinks"}
         batch = Rehearsal(self, 1, 4).batch([(0, 0, [3, 4, 5])], captured=True)
         with watching(self._references) as watch:
             self(batch)
@@ -89,7 +91,8 @@ class Converted(Model):
             raise Unconvertible("it does not use Transformers' attention interface")
         if extras := sorted(whole.extras - HARMLESS):
             raise Unconvertible(f"its attention takes {' and '.join(extras)}")
-        self._sinks = any(call.scoring.sinks is not None for call in whole.calls)
+        if any(call.scoring.sinks is not None for call in whole.calls):
+            self.host_ops = frozenset({"attend_or_sink"})
         self._curve = logit_curve(answer.logits)
         masks = {id(call.mask): call.mask for call in whole.calls}
         windows = {key: mask.window(max(self.max_length, 4)) for key, mask in masks.items()}

@@ -1,6 +1,5 @@
 """Stands between a vision model and its own image encoder, to count and to remember."""
 
-from collections import OrderedDict
 from typing import Any, Self
 
 import torch
@@ -10,8 +9,8 @@ from torch.utils._pytree import tree_leaves
 from fleetwing.core.errors import RequestError
 from fleetwing.core.request import Request
 from fleetwing.models.hf.skeleton import HfModel
+from fleetwing.models.vision.encodings import Encodings, check_count, on_device
 
-CACHE_BYTES = 128 * 2**20
 UNUSED = ("hidden_states", "attentions")  # Of each layer of the tower, and many times the size.
 
 
@@ -21,7 +20,7 @@ class ImageEncoder:
         self.encoded = 0  # How many times the encoder has run.
         self._encode = model.base_model.get_image_features
         model.base_model.get_image_features = self._features
-        self._recent: OrderedDict[Any, tuple[Any, int]] = OrderedDict()
+        self.recent = Encodings()
         self._request: Request | None = None
 
     @classmethod
@@ -36,9 +35,8 @@ class ImageEncoder:
         self._request = request
         if hasattr(self.model.base_model, "rope_deltas"):  # Left there by the last request.
             self.model.base_model.rope_deltas = None
-        arrays = request.images.inputs.items()
-        tensors = {name: torch.tensor(array.numpy(), device=self.device) for name, array in arrays}
-        return {n: t.to(self.dtype) if t.is_floating_point() else t for n, t in tensors.items()}
+        arrays = {name: array.numpy() for name, array in request.images.inputs.items()}
+        return on_device(arrays, self.dtype, self.device)
 
     def confirm(self) -> None:
         if self._request is not None:
@@ -49,18 +47,13 @@ class ImageEncoder:
         request, self._request = self._request, None
         assert request and request.images
         key = (request.cache_salt, *request.images.digests)
-        output, size = self._recent.pop(key) if key in self._recent else self._run(args, kwargs)
+        known = self.recent.get(key)
+        output, size = self._run(args, kwargs) if known is None else (known, 0)
         parts = tree_leaves(getattr(output, "pooler_output", output))
         made = sum(part.shape[:-1].numel() for part in parts)
-        if made != (places := sum(map(len, request.images.positions))):
-            raise RequestError(
-                f"The images give {made:,} embeddings, but the prompt has {places:,} "
-                "placeholders for them.",
-                field="image",
-            )
-        self._recent[key] = output, size
-        while sum(size for _, size in self._recent.values()) > CACHE_BYTES:
-            self._recent.popitem(last=False)
+        check_count(made, sum(map(len, request.images.positions)))
+        if known is None:
+            self.recent.put(key, output, size)
         return output
 
     def _run(self, args: Any, kwargs: Any) -> tuple[Any, int]:
@@ -74,10 +67,3 @@ class ImageEncoder:
                     output[name] = None
             held = vars(output)
         return output, sum(x.nbytes for x in tree_leaves(held) if isinstance(x, Tensor))
-
-
-def refusal(error: Exception) -> RequestError:
-    if isinstance(error, RequestError):
-        return error
-    cause = " ".join(str(error).split())[:300]
-    return RequestError(f"The model could not read the images: {cause}", field="image")

@@ -12,9 +12,10 @@ from torch import Tensor
 from fleetwing.core.request import Request
 from fleetwing.layers.batch import Batch
 from fleetwing.layers.weights import Weights
-from fleetwing.models.hf.encoder import ImageEncoder, refusal
-from fleetwing.models.hf.skeleton import HfModel, any_length, set_attention, text_configs
+from fleetwing.models.hf.encoder import ImageEncoder
+from fleetwing.models.hf.skeleton import HfModel, set_attention, text_configs
 from fleetwing.models.model import Model
+from fleetwing.models.vision.encodings import any_length, refusal
 
 log = logging.getLogger(__name__)
 CACHE_NAMES = ("past_key_values", "cache_params", "state", "cache")
@@ -73,6 +74,10 @@ class Fallback(Model):
 
     def release(self, row: int) -> None:
         self._rows.pop(row, None)
+
+    def weights_changed(self) -> None:
+        if self.encoder:
+            self.encoder.recent.clear()
 
     def forward(self, batch: Batch) -> Tensor:
         layout, ids = batch.layout, batch.ids.tolist()

@@ -25,7 +25,6 @@ from fleetwing.models.hf.skeleton import (
     HfConfig,
     HfModel,
     allocate,
-    any_length,
     build,
     find_classes,
     saved_buffers,
@@ -37,6 +36,7 @@ from fleetwing.models.settings import batched_length, check_fit, choose_length, 
 from fleetwing.models.source import Source
 from fleetwing.models.spec import HubConfig
 from fleetwing.models.split import indivisible
+from fleetwing.models.vision.encodings import any_length
 from fleetwing.ops.op import using
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from fleetwing.ops.attention import attend
 from fleetwing.ops.masked_attention import attend_masked
 from fleetwing.ops.quantized import Rows
 from fleetwing.ops.rope import store_kv
-from fleetwing.ops.sink_attention import attend_with_sinks
+from fleetwing.ops.sink_attention import attend_or_sink
 
 # Names for Transformers' attention interface. Only the second has masks built for it.
 PAGED, WHOLE = "fleetwing", "fleetwing_whole"
@@ -113,8 +113,8 @@ class PagedPass(Pass):
         self.layer += 1
         if scoring.sinks is None:
             return attend(q, cache, view, scoring.scale, scoring.softcap)
-        assert self.batch.layout is not None
-        return attend_with_sinks(q, cache, view, self.batch.layout, scoring.scale, scoring.sinks)
+        places = self.batch.rows, self.batch.positions
+        return attend_or_sink(q, cache, view, *places, scoring.scale, scoring.sinks)
 
 
 class Call(NamedTuple):

@@ -19,9 +19,9 @@ from fleetwing.core.errors import RequestError
 from fleetwing.core.request import Request
 from fleetwing.layers.batch import Batch
 from fleetwing.models.hf import hook
-from fleetwing.models.hf.encoder import ImageEncoder, refusal
+from fleetwing.models.hf.encoder import ImageEncoder
 from fleetwing.models.hf.passes import Link, Mask, PagedPass, WholePass
-from fleetwing.models.hf.skeleton import any_length
+from fleetwing.models.vision.encodings import any_length, refusal
 from fleetwing.ops.attention import Layout
 
 MAX_ROWS = 2**16
@@ -74,13 +74,14 @@ class Pictures:
         """For each entry with an image still to come: its tokens in the prompt and in the step."""
         if layout is None or not self._prompts:
             return []
-        spans = []
+        spans, seen = [], set()
         entries = np.stack([layout.rows, layout.starts, layout.counts, layout.offsets], axis=1)
         for row, start, count, offset in entries.tolist():
             prompt = self._prompts.get(row)
-            if prompt and start >= prompt.end:
+            if prompt and start >= prompt.end and row not in seen:
                 del self._prompts[row]
-            elif prompt:
+            elif prompt and start < prompt.end:
+                seen.add(row)  # Its drafts may follow, as entries of their own.
                 count = min(count, prompt.end - start)
                 spans.append((prompt, slice(start, start + count), slice(offset, offset + count)))
         return spans

@@ -4,13 +4,11 @@ import copy
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto import modeling_auto as auto
 
@@ -36,8 +34,8 @@ def find_classes(config: ModelConfig, hub_config: HubConfig) -> tuple[type, HfCo
     if own_code and config.trust_remote_code:
         kind = _remote_class(own_code, config)
         if "AutoConfig" in remote:
-            return kind, _parse(_remote_class(remote["AutoConfig"], config), hub_config)
-        return kind, _parse(kind.config_class, hub_config)
+            return kind, parse(_remote_class(remote["AutoConfig"], config), hub_config)
+        return kind, parse(kind.config_class, hub_config)
 
     if model_type == "mistral" and "layer_types" in hub_config:  # As AutoConfig has it.
         model_type = "ministral"
@@ -55,7 +53,7 @@ def find_classes(config: ModelConfig, hub_config: HubConfig) -> tuple[type, HfCo
         )
     saved_as = [name for name in names if name in (hub_config.get("architectures") or ())]
     kind = getattr(transformers, (saved_as or names)[0])
-    hf_config = _parse(transformers.CONFIG_MAPPING[model_type], hub_config)
+    hf_config = parse(transformers.CONFIG_MAPPING[model_type], hub_config)
     masked = model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if hf_config.is_encoder_decoder or (masked and not hub_config.get("is_decoder")):
         raise ModelError(f"Fleetwing cannot run {model_type} models: they are not decoder-only.")
@@ -111,13 +109,6 @@ def set_attention(configs: list[HfConfig], name: str) -> None:
         config._attn_implementation_internal = name  # The property would reach the towers too.
 
 
-def any_length() -> AbstractContextManager[None]:
-    """SDPA without cuDNN, which spends a third of a second planning for each new length."""
-    return sdpa_kernel(
-        [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    )
-
-
 def allocate(modules: dict[str, nn.Module], weights: Weights) -> None:
     """Give memory and a target to each tensor that the modules still hold."""
     made: dict[nn.Parameter, nn.Parameter] = {}
@@ -143,7 +134,7 @@ def _remote_class(reference: str, config: ModelConfig) -> Any:
     return get_class_from_dynamic_module(reference, config.model, revision=config.revision)
 
 
-def _parse(kind: Any, hub_config: HubConfig) -> HfConfig:
+def parse(kind: Any, hub_config: HubConfig) -> HfConfig:
     values = copy.deepcopy(hub_config)
     for old, new in OLD_KEYS.items():
         field = kind.attribute_map.get(new, new)

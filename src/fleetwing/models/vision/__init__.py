@@ -1,0 +1,1 @@
+"""Images on the native decoder, through Transformers' own vision towers."""

@@ -1,0 +1,160 @@
+"""Vision towers beside the native decoder. test_images.py has what all paths share."""
+
+import functools
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fleetwing.api.weights import loading_from
+from fleetwing.core.config import Config
+from fleetwing.core.errors import ModelError
+from fleetwing.engine.engine import Engine
+from fleetwing.runner import training
+from tests import tiny
+from tests.models.seeing import Seeing
+
+SMALL = {"max_num_batched_tokens": 16, "max_num_seqs": 3, "max_model_len": 128}
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    return functools.cache(lambda kind: Seeing(tmp_path_factory.mktemp("seeing"), kind))
+
+
+def test_only_steps_that_hold_an_image_are_not_replayed(seeing):
+    model = seeing("qwen3_5")
+    engine = model.engine(**SMALL | {"max_num_batched_tokens": 5})
+    forwards = []
+    engine.runner.model.register_forward_pre_hook(lambda _, args: forwards.append(args[0].layout))
+
+    # 5 tokens and a mark, 15 placeholders, 14 tokens, 8 placeholders, and 13 tokens.
+    model.check(engine, [model.request([1, 11], count=8, after=12)])
+
+    starts = [layout.starts.item() for layout in forwards if layout is not None]
+    assert starts == [5, 10, 15, 20, 35, 40]
+
+
+@pytest.mark.parametrize("model_type", ["gemma4", "gemma4_unified"])
+def test_an_image_is_resumed_from_its_middle_and_not_encoded_once_it_is_cached(seeing, model_type):
+    model = seeing(model_type)
+    engine = model.engine(**SMALL, block_size=16)
+    tower = engine.runner.model.pictures.tower
+    model.check(engine, [model.request([1], count=1, after=0)])
+
+    # The first page ends inside the image.
+    (inside,) = model.check(engine, [model.request([1], after=12)])
+    tower.recent.clear()
+    (beyond,) = model.check(engine, [model.request([1], after=12)])
+
+    assert (inside.cached, beyond.cached, tower.encoded) == (16, 32, 1)
+
+
+def test_a_gemma_whose_images_are_causal_has_them_cut_into_chunks(tmp_path):
+    model = Seeing(tmp_path, "gemma4", use_bidirectional_attention=None)
+    engine = model.engine(**SMALL | {"max_num_batched_tokens": 7})
+
+    model.check(engine, [model.request([1, 11])])
+
+    assert engine.capacity.step_tokens == 7
+
+
+def test_an_image_too_large_for_one_step_is_refused(tmp_path):
+    model = Seeing(tmp_path, "gemma4_unified")
+    settings = {"image_processor": {"max_soft_tokens": 8}}
+    (tmp_path / "processor_config.json").write_text(json.dumps(settings))
+    engine = model.engine(**SMALL)
+
+    (large,) = tiny.run(engine, [model.request([1])])
+
+    assert large.finish.bad_request and "15 tokens" in large.finish.message
+    model.check(engine, [model.request([11, 12])])
+
+
+def test_a_tower_that_fails_takes_one_request_with_it(seeing, monkeypatch):
+    model = seeing("qwen3_5")
+    engine = model.engine(**SMALL)
+
+    def exhausted(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.runner.model.pictures.tower, "forward", exhausted)
+        served, failed = tiny.run(engine, [model.request([]), model.request([1])])
+
+    assert served.finish.reason == "length"
+    assert "out of memory" in failed.finish.message and not failed.tokens
+    model.check(engine, [model.request([1])])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "change", "message"),
+    [
+        ("qwen3_5", {"depth": 1}, "unexpected: model.visual.blocks.1"),
+        ("qwen3_5", {"depth": 3}, "missing: model.visual.blocks.2"),
+        ("qwen3_5", {"num_heads": 3}, "multiple of 4"),
+        ("qwen3_5", {"hidden_act": "none"}, "hidden_act is 'none'"),
+        ("qwen3_5", {"out_hidden_size": 32}, "out_hidden_size"),
+        ("gemma4", {"standardize": False}, "unexpected: model.vision_tower.std_bias"),
+        ("gemma4", {"patch_size": "4"}, "patch_size is '4'"),
+        ("gemma4_unified", {"mm_posemb_size": 7}, r"pos_embedding is \[6, 2, 32\]"),
+    ],
+)
+def test_a_faulty_tower_is_an_error_at_start_up(seeing, model_type, change, message):
+    with pytest.raises(ModelError, match=message):
+        seeing(model_type).engine(model_impl="native", hf_overrides={"vision_config": change})
+
+
+def test_the_tower_counts_among_the_weights_and_can_be_left_out(seeing):
+    model = seeing("qwen3_5")
+    whole, text = (model.engine(**SMALL, hf_overrides=o) for o in ({}, {"vision_config": None}))
+
+    model.check(text, [model.request([])])
+
+    tower = sum(p.nbytes for p in model.model.model.visual.parameters())
+    assert whole.runner.model.weight_bytes - text.runner.model.weight_bytes == tower
+    assert whole.info.accepts_images and not text.info.accepts_images
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [("gemma4_unified", {}), ("qwen3_5", {"enable_lora": True})],
+)
+@torch.no_grad()
+def test_a_tower_loads_from_memory_and_follows_updates(tmp_path, model_type, options):
+    model = Seeing(tmp_path, model_type)
+    (tmp_path / "model.safetensors").unlink()
+    config = Config.from_options(
+        tmp_path, device="cpu", skip_tokenizer_init=True, **SMALL | options
+    )
+    engine = Engine(loading_from(model.model.state_dict(), config))
+    (before,) = model.check(engine, [model.request([1])])
+
+    tower = {
+        name: p for name, p in model.model.named_parameters() if ".vis" in name or "_vis" in name
+    }
+    for parameter in tower.values():
+        parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    engine.scheduler.slots.tree.clear()
+    engine.on_every_rank(training.update_weights, tower)
+
+    (after,) = model.check(engine, [model.request([1])])
+    assert after.logprobs[0].logprob != pytest.approx(before.logprobs[0].logprob, abs=0.003)
+
+
+def test_transformers_is_imported_only_after_start_up(seeing):
+    script = """
+import sys
+from fleetwing.core.config import Config
+from fleetwing.engine.engine import Engine
+engine = Engine(Config.from_options(sys.argv[1], device="cpu", skip_tokenizer_init=True))
+assert engine.info.accepts_images and "transformers" not in sys.modules
+usual = sys.getswitchinterval()
+engine.runner.model.started()
+engine.runner.model.pictures.tower._importing.join()
+assert "transformers.models.qwen3_5.modeling_qwen3_5" in sys.modules
+assert sys.getswitchinterval() == usual
+"""
+    subprocess.run([sys.executable, "-c", script, seeing("qwen3_5").folder], check=True)
