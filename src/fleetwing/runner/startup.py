@@ -51,11 +51,10 @@ def start_runner(
 
     with _timed(seconds, "weights"), torch.inference_mode():
         quantization, mesh = config.quantization.quantization, group.mesh if group else ALONE
-        asked = {"predictor": True} if drafting and drafting.method == "mtp" else {}
-        if config.lora.enable_lora and "adapted" in load_model.__code__.co_varnames:
-            asked["adapted"] = True
         model = load_model(
-            config.model, platform.device, budget, quantization, mesh, offload, **asked
+            *(config.model, platform.device, budget, quantization, mesh, offload),
+            adapted=config.lora.enable_lora,
+            predictor=bool(drafting and drafting.method == "mtp"),
         )
         if model.offload:
             platform = with_offload(platform, model.offload)
