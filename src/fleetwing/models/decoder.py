@@ -53,7 +53,6 @@ class Decoder(Model):
         tables = {r: rope_table(r, max_length, weights.device) if r else None for r in kinds}
         self.blocks = self._make_blocks(weights, spec, tables)
         self.norm = make_input_norm(weights, "model.norm", spec.hidden_size, spec.norm)
-        self.predictor: Model | None = None
         if spec.predictor:
             rope = tables[spec.predictor.attention.rope]
             self.predictor = Predictor(weights, spec, max_length, self.vocabulary, rope)

@@ -35,7 +35,9 @@ DAMPED = {
     "sinks": (6, 2, 64, None, 0.0, None, "attend_or_sink"),
     "gated": (6, 2, 80, None, 0.0, None, "attend_gated"),
 }
+DAMPED_STEPS = {"every kind": ([(260, 1), (257, 1), (3, 9), (5, 1), (130, 1)], [(257, [0, 1])])}
 if torch.cuda.is_available():
+    DAMPED_STEPS |= STEPS
     HEADS["widest"] = (16, 2, 512, None, 0.0)
     DAMPED["windowed sinks"] = (16, 2, 64, 128, 0.0, "int8", "attend_or_sink")
     DAMPED["wide, gated"] = (16, 2, 256, None, 0.0, None, "attend_gated")
@@ -104,10 +106,10 @@ def test_attend(card, random, dtype, step, heads):
     check(card, random, dtype, *STEPS[step], *HEADS[heads])
 
 
-@pytest.mark.parametrize("step", STEPS if torch.cuda.is_available() else ["decodes", "shared"])
+@pytest.mark.parametrize("step", DAMPED_STEPS)
 @pytest.mark.parametrize("heads", DAMPED)
 def test_sinks_and_gates(card, random, dtype, step, heads):
-    check(card, random, dtype, *STEPS[step], *DAMPED[heads])
+    check(card, random, dtype, *DAMPED_STEPS[step], *DAMPED[heads])
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the interpreter")

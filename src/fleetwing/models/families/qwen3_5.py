@@ -58,6 +58,8 @@ def qwen3_next(config: HubConfig) -> DecoderSpec:
 
 
 def _hybrid(config: HubConfig, routed: bool) -> DecoderSpec:
+    if (gate := config.get("output_gate_type") or "silu") not in ("silu", "swish"):
+        raise ModelError(f"The native decoder has no output_gate_type {gate!r}.")
     spec = llama(config | {"mlp_bias": False}, rotary_share(config))
     norm = NormSpec(spec.norm.eps, offset=1.0)
     spec = with_attention(replace(spec, norm=norm), head_norm=norm, gated=True)
