@@ -31,7 +31,7 @@ class States:
             self.pool.share(np.array([cached.state]))
             self._tree.touch(cached.state)
         seq.state, seq.own_state = cached.state, self._take()
-        seq.marks, seq.next_snapshot = set(), _next_snapshot(seq.planned)
+        seq.marks, seq.next_snapshot = set(), self._after(seq.planned)
         self.mark(seq, len(seq.prompt) - PROMPT_TAIL)
         if cached.known - seq.planned >= MIN_SPACING:
             self.mark(seq, cached.known)  # Where it parts from an earlier request, others may too.
@@ -60,7 +60,7 @@ class States:
             seq.state = seq.own_state
             due = self._caching and end >= seq.next_snapshot and end % self._tree.page_size == 0
             if (due or end in seq.marks) and self.pool.available:
-                seq.state, seq.next_snapshot = self._take(), _next_snapshot(end)
+                seq.state, seq.next_snapshot = self._take(), self._after(end)
             plan.targets.append(seq.state)
 
     def commit(self, seq: Sequence, plan: StepPlan, entry: int, valid: bool) -> None:
@@ -95,6 +95,11 @@ class States:
         self._tree.insert(seq.salt, keys, seq.pages)
         self._tree.insert_state(seq.salt, keys, slot, likely)
 
+    def _after(self, position: int) -> int:
+        """Where the next snapshot on the way is due."""
+        due = position + max(int(position * SPACING), MIN_SPACING)
+        return due - due % self._tree.page_size
+
     def _take(self) -> int:
         if not self.pool.free:
             self._tree.evict_state()
@@ -102,7 +107,3 @@ class States:
 
     def _release(self, *slots: int) -> None:
         self.pool.release(np.array(slots))
-
-
-def _next_snapshot(position: int) -> int:
-    return position + max(int(position * SPACING), MIN_SPACING)

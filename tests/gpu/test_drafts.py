@@ -1,0 +1,74 @@
+"""Drafts and snapshots inside CUDA graphs."""
+
+import pytest
+
+from tests import hybrids
+from tests.engine.test_drafts import (
+    MTP,
+    NGRAM,
+    Knowing,
+    assert_same,
+    draft_model,
+    head_drafts,
+    requests,
+)
+from tests.gpu.accuracy import MODEL, Judge, licence_tokens
+from tests.tiny import prompt, run
+
+SMALL = {"device": "cuda", "max_num_batched_tokens": 32, "max_num_seqs": 4, "kv_cache_tokens": 4096}
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return hybrids.build_with_head(tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.fixture(scope="module")
+def expected(hybrid):
+    results = run(hybrid.engine(**SMALL), requests())
+    hybrid.assert_greedy(requests()[0].prompt, results[0])
+    return results
+
+
+def test_partly_right_drafts_roll_recurrent_states_back(hybrid, expected):
+    engine = hybrid.engine(speculative_config=NGRAM, **SMALL)
+    engine.speculator.drafter = Knowing(requests(), expected, 3)
+
+    for _ in range(2):
+        assert_same(results := run(engine, requests()), expected)
+
+    assert results[2].cached and 0 < engine.stats.accepted_tokens < engine.stats.drafted_tokens
+
+
+def test_a_recurrent_model_that_drafts_for_itself_is_always_right(hybrid, expected):
+    engine = hybrid.engine(speculative_config=draft_model(hybrid), **SMALL)
+
+    assert_same(run(engine, requests()[:2]), expected[:2])
+
+    assert engine.stats.accepted_tokens == engine.stats.drafted_tokens > 40
+
+
+def test_a_prediction_head_drafts_what_its_reference_does(hybrid):
+    engine, seen = hybrid.engine(speculative_config=MTP, **SMALL), []
+    record = engine.speculator.record
+
+    def watch(plan, result, running):
+        if result.drafts:
+            seen.append((running[plan.rows[0]].tokens().tolist(), list(result.drafts.values())))
+        record(plan, result, running)
+
+    engine.speculator.record = watch
+    hybrid.check(engine, [prompt(70)], 20)
+
+    assert len(seen) >= 3
+    assert all(drafts == head_drafts(hybrid, tokens, len(drafts)) for tokens, drafts in seen)
+
+
+@pytest.mark.parametrize("config", [NGRAM, {"model": MODEL, "num_speculative_tokens": 4}], ids=str)
+def test_a_trained_model_stays_accurate_with_drafts(config):
+    judge, text = Judge(MODEL), licence_tokens()
+    engine = judge.engine(speculative_config=config)
+
+    judge.check(engine, [text[:length] * 2 + text[:9] for length in (30, 90, 700)], 60)
+
+    assert engine.stats.accepted_tokens > 20
