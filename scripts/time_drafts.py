@@ -13,12 +13,15 @@ from collections import defaultdict
 
 from fleetwing import LLM, SamplingParams
 
-LETTER = """Dear neighbours, the water will be switched off on Tuesday between nine and noon, while \
-the main pipe in the cellar is replaced. Please fill a few bottles on the evening before, and keep \
-the stairs to the cellar clear. The workers will need the parking space next to the bins. If the \
-water looks brown afterwards, let it run for a minute or two. The lift is not affected. Anyone who \
-needs help carrying water may ring at the caretaker's door on the ground floor. We are sorry for \
-the trouble, and we hope that this will end the leaks which have bothered us since the winter."""
+LETTER = (
+    "Dear neighbours, the water will be switched off on Tuesday between nine and noon, while the "
+    "main pipe in the cellar is replaced. Please fill a few bottles on the evening before, and "
+    "keep the stairs to the cellar clear. The workers will need the parking space next to the "
+    "bins. If the water looks brown afterwards, let it run for a minute or two. The lift is not "
+    "affected. Anyone who needs help carrying water may ring at the caretaker's door on the "
+    "ground floor. We are sorry for the trouble, and we hope that this will end the leaks which "
+    "have bothered us since the winter."
+)
 CODE = '''def summarize(orders, rate):
     """Add up the orders of each customer."""
     totals = {}
