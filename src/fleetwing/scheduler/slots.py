@@ -20,7 +20,7 @@ class Slots:
         states = Pool(PoolSpec(capacity.states)) if capacity.states else None
         self.tree = PrefixTree(self.pools, self.page_size, states)
         self.states = States(states, self.tree, self.caching) if states else None
-        self._step_tokens = capacity.step_tokens
+        self._step_tokens, self._whole_images = capacity.step_tokens, bool(capacity.overrun)
         self._windowed = [group for group, pool in enumerate(self.pools) if pool.window]
         self._full = [group for group, pool in enumerate(self.pools) if not pool.window]
         self._shared: dict[int, SharedPrefix] = {}
@@ -29,6 +29,11 @@ class Slots:
         """What `seq` need not compute. It must compute what it samples from or scores."""
         limit = seq.scored if seq.scored < len(seq.prompt) - 1 else seq.length - 1
         cached = self.tree.match(seq.salt, seq.keys()[:limit])
+        if self._whole_images and seq.request.images:
+            # An image's tokens see all of it, even beyond the window that a match would bring.
+            for where in reversed(seq.request.images.positions):
+                if where[0] < cached.pages.shape[1] * self.page_size <= where[-1]:
+                    cached = self.tree.match(seq.salt, seq.keys()[: where[0]])
         pages = cached.pages
         for group in self._windowed:
             pages[group, : self._first_needed(group, pages.shape[1] * self.page_size)] = 0
