@@ -117,6 +117,17 @@ def test_a_model_that_drafts_for_itself_is_always_right(models, kind):
     assert engine.stats.accepted_tokens == engine.stats.drafted_tokens > 80
 
 
+@pytest.mark.parametrize("kind", ["full", "recurrent"])
+def test_a_draft_model_stays_right_when_rows_and_pages_change_hands(models, kind):
+    model, limits = models[kind], {"max_num_batched_tokens": 10, "kv_cache_tokens": 200}
+    engine = model.engine(speculative_config=draft_model(model), block_size=4, **limits)
+
+    model.check(engine, [prompt(12) + prompt(3 + i, i) for i in range(8)], 70)
+
+    assert engine.stats.preemptions > 0
+    assert engine.stats.accepted_tokens == engine.stats.drafted_tokens > 200
+
+
 def test_a_draft_model_does_not_compute_a_cached_prefix_again(tiny_llama, monkeypatch):
     engine = tiny_llama.engine(speculative_config=draft_model(tiny_llama))
     tiny_llama.check(engine, [prompt(200)], 5)
@@ -166,6 +177,19 @@ def test_a_prediction_head_drafts_what_its_reference_does(models, tireless, rank
     assert cached == [0, 35] and len(seen) >= 10
     for tokens, drafts in seen:
         assert drafts == head_drafts(model, tokens, len(drafts))
+
+
+def test_ranks_agree_on_a_draft_model_s_guesses_under_a_grammar(tiny_llama, tmp_path):
+    folder = kit.write_tokenizer(shutil.copytree(tiny_llama.folder, tmp_path / "model"))
+    guided = StructuredOutputsParams(regex=r"[^\n]{40}")
+    wanted = SamplingParams(seed=3, max_tokens=30, structured_outputs=guided)
+    options = {"speculative_config": draft_model(tiny_llama), "tensor_parallel_size": 2}
+
+    with LLM(folder, dtype="float32", device="cpu", **options) as llm:
+        got, stats = llm.generate("go", wanted)[0].outputs[0].token_ids, llm.stats
+
+    assert got == LLM(folder, dtype="float32").generate("go", wanted)[0].outputs[0].token_ids
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens
 
 
 def test_drafts_work_in_a_pipeline(models, tireless):

@@ -97,11 +97,10 @@ class Drafter:
         for new in plan.admissions:
             self._rows[new.row] = Row()
             self._model.admit(new.row, msgspec.structs.replace(new.request, images=None))
-        starts = dict(zip(plan.rows, plan.starts, strict=True)) if plan.admissions else {}
         for grant in plan.grants:
             state, pages, cached = self._rows[grant.row], grant.pages[self.pool], 0
             if not state.pages:
-                cached = starts[grant.row] // size
+                cached = plan.starts[plan.rows.index(grant.row)] // size
                 if not self._seats:
                     known = int(np.argmin(np.append(self._computed[pages[:cached]], False)))
                     state.done = max(known * size - self._predicts, 0)
