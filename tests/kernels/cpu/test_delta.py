@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from fleetwing.core.cache import StateSpec
-from fleetwing.kernels.cpu.launcher import FLOATS
+from fleetwing.kernels.cpu.launcher import FLOATS, Launcher
 from fleetwing.ops.op import REFERENCES
+from tests import hybrids, tiny
 from tests.kernels.cpu.cases import BF16, F16, F32, TOLERANCE, variants
 from tests.recurrence import MIXED, Case
 
@@ -21,3 +22,12 @@ def test_runs_match_and_a_nan_stays_in_its_own(cpu, dtype, shape, monkeypatch):
     wanted = case.check(cpu.ops, max(TOLERANCE[dtype], 5e-5))
 
     assert wanted.isnan().any(1).nonzero().flatten().tolist() == [71, 72, 73]
+
+
+def test_a_recurrent_model_launches_no_kernel_from_python_once_recorded(tmp_path, monkeypatch):
+    model = hybrids.build(tmp_path, "qwen3_next")
+    engine = model.engine()
+    model.check(engine, [tiny.prompt(9, 1), tiny.prompt(5, 2)], 3)
+    monkeypatch.delattr(Launcher, "launch")
+
+    model.check(engine, [tiny.prompt(3, 3), tiny.prompt(11, 4)], 20)

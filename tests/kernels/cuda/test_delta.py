@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -77,3 +81,26 @@ def test_a_step_that_fills_the_card(card, dtype, make):
     decodes = [(1, slot, {0: slot}) for slot in range(12, 100)]
 
     make((16, 32, 128, 128, 4), decodes + prompts).check(twins(card), CHUNKED[dtype])
+
+
+COMPILE = """
+import sys
+from fleetwing.core.cache import StateSpec
+from tests.kernels.cuda.compile_for import CompilingPlatform
+from tests.recurrence import MIXED, Case
+
+platform = CompilingPlatform(int(sys.argv[1]))
+Case(StateSpec(2, 4, 128, 128, 4, "bfloat16"), MIXED).results(platform.ops)
+print(*(k.name for k in platform.kernels if k.metadata.shared <= platform.card.shared_bytes))
+"""
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile for the GPU at hand")
+@pytest.mark.parametrize("capability", ["80", "90"])
+def test_the_kernels_compile_and_fit_shared_memory(capability):
+    command, env = [sys.executable, "-c", COMPILE, capability], {"TRITON_INTERPRET": "0"}
+
+    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+
+    stages = ("convolve", "solve", "scan", "tokens", "finish")
+    assert done.stdout.split() == [f"delta_{stage}" for stage in stages], done.stderr

@@ -74,12 +74,14 @@ def gated_delta(
             num_stages=1,
             maxnreg=t["sr"],
         )
-        rows = min(value, t["rows"])
+        rows = min(value, t["rows"] if card.hopper else 32)
+        stage_bytes = 2 * CHUNK * (2 * key + rows + 2 * CHUNK)
+        stages = min((card.shared_bytes - 24_000) // stage_bytes + (not card.hopper), t["st"])
         launch(
             delta_scan,
             grid(sizes.long_runs * heads * ceil_div(spec.value_dim, rows), t["scg"]),
             *(x, qkv, mixes, fades, *state, out, plan[sizes.long_at :], tokens, stride, *shape),
-            *(padded, key, rows, t["st"], t["vd"]),
+            *(padded, key, rows, max(stages, 1), t["vd"]),
             num_warps=t["sw"],
             maxnreg=t["scr"],
         )

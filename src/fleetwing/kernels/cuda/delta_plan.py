@@ -4,6 +4,7 @@ A *short* run is taken token by token. A *long* one is cut into *stretches*, eac
 a save, and those into *chunks*, which are work for the tensor cores.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -48,39 +49,31 @@ def plan_recurrence(card: Card, runs: Runs, spec: StateSpec) -> np.ndarray:
     plan[sizes.saves_at : sizes.long_at] = runs.saves
     short = np.stack([runs.offsets, runs.counts, runs.sources], axis=1)
     if sizes.long_runs:
-        saving = np.flatnonzero(runs.saves)
-        firsts, lasts = np.searchsorted(saving, [runs.offsets, runs.offsets + runs.counts])
-        is_long = (runs.counts >= SHORTEST_LONG) & (lasts - firsts <= STRETCHES)
-        # The longest first, so that the others fill the card beside it.
-        order = np.flatnonzero(is_long)[np.argsort(-runs.counts[is_long])]
-        if len(order):
-            own = firsts[order, None] + np.arange(STRETCHES)
-            last = lasts[order, None] - 1
-            ends = saving[np.minimum(own, last)] + 1  # Spare stretches are empty, and save nothing.
-            slots = np.where(own <= last, runs.saves[ends - 1], 0)
-            _write_long(plan, sizes, runs.offsets[order], runs.sources[order], ends, slots)
-        short = short[~is_long]
+        long = _write_long(plan, sizes, runs)
+        short = np.delete(short, long, axis=0)
     _write(plan, 0, short)
     return plan
 
 
-def _write_long(
-    plan: np.ndarray,
-    sizes: Sections,
-    offsets: np.ndarray,
-    sources: np.ndarray,
-    ends: np.ndarray,
-    slots: np.ndarray,
-) -> None:
-    stretches = np.stack([ends, slots], axis=2).reshape(len(ends), -1)
-    starts, ends = np.column_stack([offsets, ends[:, :-1]]).ravel(), ends.ravel()
-    counts = -((starts - ends) // CHUNK)
-    before, stretch = counts.cumsum() - counts, np.repeat(np.arange(len(counts)), counts)
-    _write(plan, sizes.long_at, np.column_stack([offsets, sources, before[::STRETCHES], stretches]))
-    within = np.arange(len(stretch)) - before[stretch]
-    firsts, run = starts[stretch] + CHUNK * within, stretch // STRETCHES
-    chunks = [firsts, np.minimum(ends[stretch] - firsts, CHUNK), offsets[run], sources[run]]
-    _write(plan, sizes.chunks_at, np.stack(chunks, axis=1))
+def _write_long(plan: np.ndarray, sizes: Sections, runs: Runs) -> list[int]:
+    """Returns the runs that it has taken."""
+    taken, records = [], []
+    chunks: list[tuple[int, int, int, int]] = []
+    # The longest first, so that the others fill the card beside it.
+    for run in sorted(np.flatnonzero(runs.counts >= SHORTEST_LONG), key=lambda i: -runs.counts[i]):
+        first, source = int(runs.offsets[run]), int(runs.sources[run])
+        ends = (first + 1 + runs.saves[first : first + runs.counts[run]].nonzero()[0]).tolist()
+        if len(ends) > STRETCHES:
+            continue
+        record = [first, source, len(chunks)]
+        for start, end in pairwise([first, *ends]):
+            record += [end, runs.saves[end - 1]]
+            chunks += [(at, min(end - at, CHUNK), first, source) for at in range(start, end, CHUNK)]
+        records.append(record + [ends[-1], 0] * (STRETCHES - len(ends)))  # Those left are empty.
+        taken.append(run)
+    _write(plan, sizes.long_at, np.array(records))
+    _write(plan, sizes.chunks_at, np.array(chunks))
+    return taken
 
 
 def _write(plan: np.ndarray, at: int, records: np.ndarray) -> None:

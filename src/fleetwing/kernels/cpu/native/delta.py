@@ -1,4 +1,4 @@
-"""The gated delta rule, token by token: a head's matrix stays in the core's own caches."""
+"""The gated delta rule, token by token."""
 
 import math
 from typing import Any
@@ -7,16 +7,47 @@ from fleetwing.kernels.cpu.activation import SILU
 from fleetwing.kernels.cpu.native.activation import activate
 from fleetwing.kernels.cpu.native.kernel import kernel
 from fleetwing.kernels.cpu.native.memory import Memory, copy, local
-from fleetwing.kernels.cpu.native.types import Pointer
+from fleetwing.kernels.cpu.native.types import Pointer, inline
 from fleetwing.kernels.cpu.native.vector import full, total
 from fleetwing.ops.delta import L2_EPS
+
+# So many rows of a matrix go through so many tokens, while they are in the nearest cache.
+BAND, BLOCK = 16, 8
 
 
 def gated_delta(memory: Memory, dtype: str, key_dim: int, value_dim: int, taps: int) -> Any:
     """A task is one head of one run."""
     load, store, lanes = memory.load, memory.store, memory.isa.lanes
     width, cells = 2 * key_dim + value_dim, value_dim * key_dim
-    ring_size, past, q_scale = taps * width, taps - 1, key_dim**-0.5
+    ring_size, block_size, past, q_scale = taps * width, BLOCK * width, taps - 1, key_dim**-0.5
+
+    @inline
+    def advance(
+        lines: Pointer,
+        new: Pointer,
+        rows: int,
+        token: Pointer,
+        band: int,
+        decay: float,
+        strength: float,
+    ) -> None:
+        """Take some rows of a matrix through one token. What it reads replaces its values."""
+        q, k = load(token, key_dim), load(token + key_dim, key_dim)
+        values, added, read = (
+            token + 2 * key_dim + band,
+            local("float32", BAND),
+            local("float32", BAND),
+        )
+        for row in range(rows):  # No row waits for another's sums.
+            line = load(lines + row * key_dim, key_dim)
+            added[row], read[row] = total(line * k), total(line * q)
+        change = (load(values, BAND, rows) - load(added, BAND, rows) * decay) * strength
+        store(values, load(read, BAND, rows) * decay + change * total(k * q), rows)
+        store(added, change)
+        for row in range(rows):
+            store(
+                new + row * key_dim, load(lines + row * key_dim, key_dim) * decay + k * added[row]
+            )
 
     @kernel(
         **dict.fromkeys(("x", "gates", "conv", "norm", "inputs", "out"), dtype),
@@ -51,7 +82,8 @@ def gated_delta(memory: Memory, dtype: str, key_dim: int, value_dim: int, taps: 
         v_at = 2 * key_heads * key_dim + head * value_dim
         # The convolution's inputs for the run's token t are rows t to t + past, modulo `taps`.
         ring, unsaved = local(dtype, ring_size), local("float32", cells)
-        mixed, read = local("float32", width), local("float32", value_dim)
+        mixed = local("float32", block_size)  # Each token's query, key and value.
+        decays, strengths = local("float32", BLOCK), local("float32", BLOCK)
         before = matrices + (source * heads + head) * cells
         if source:
             copy(ring, inputs + (source * heads + head) * past * width, past * width)
@@ -62,42 +94,53 @@ def gated_delta(memory: Memory, dtype: str, key_dim: int, value_dim: int, taps: 
             for row in range(value_dim):
                 store(unsaved + row * key_dim, full(0, key_dim))
 
-        for t in range(count):
-            token, slot = x + (first + t) * stride, plan[3 * max_runs + first + t]
-            for part in range(3):
-                at = q_at + part * key_heads * key_dim if part < 2 else v_at
-                size, own = key_dim if part < 2 else value_dim, ring + part * key_dim
-                copy(own + (t + past) % taps * width, token + at, size)
-                for i in range(0, size, lanes):
-                    y = full(0, lanes)
-                    for tap in range(taps):
-                        weight = load(conv + tap * channels + at + i, lanes, size - i)
-                        y += weight * load(own + (t + tap) % taps * width + i, lanes, size - i)
-                    store(mixed + part * key_dim + i, activate(y, SILU), size - i)
-            q, k = load(mixed, key_dim), load(mixed + key_dim, key_dim)
-            q *= q_scale / math.sqrt(total(q * q) + L2_EPS)
-            k *= 1 / math.sqrt(total(k * k) + L2_EPS)
+        done = 0
+        while done < count:
+            tokens = slot = 0
+            while tokens < BLOCK and not slot:  # A run's last token saves.
+                t, own = done + tokens, mixed + tokens * width
+                for part in range(3):
+                    at = q_at + part * key_heads * key_dim if part < 2 else v_at
+                    size, kept = key_dim if part < 2 else value_dim, ring + part * key_dim
+                    copy(kept + (t + past) % taps * width, x + (first + t) * stride + at, size)
+                    for i in range(0, size, lanes):
+                        y = full(0, lanes)
+                        for tap in range(taps):
+                            weight = load(conv + tap * channels + at + i, lanes, size - i)
+                            y += weight * load(kept + (t + tap) % taps * width + i, lanes, size - i)
+                        store(own + part * key_dim + i, activate(y, SILU), size - i)
+                q, k = load(own, key_dim), load(own + key_dim, key_dim)
+                store(own, q * (q_scale / math.sqrt(total(q * q) + L2_EPS)))
+                store(own + key_dim, k * (1 / math.sqrt(total(k * k) + L2_EPS)))
+                gate = gates + (first + t) * gate_stride + head
+                strengths[tokens] = 1 / (1 + math.exp(-total(load(gate, 1))))
+                step = total(load(gate + heads, 1)) + step_bias[head]
+                step = max(step, 0) + math.log1p(math.exp(-abs(step)))
+                decays[tokens] = math.exp(-math.exp(log_rates[head]) * step)
+                slot = plan[3 * max_runs + first + t]
+                tokens += 1
 
-            gate = gates + (first + t) * gate_stride + head
-            strength = 1 / (1 + math.exp(-total(load(gate, 1))))
-            step = total(load(gate + heads, 1)) + step_bias[head]
-            step = max(step, 0) + math.log1p(math.exp(-abs(step)))
-            decay = math.exp(-math.exp(log_rates[head]) * step)
             after = matrices + (slot * heads + head) * cells if slot else unsaved
-            for row in range(value_dim):
-                line = load(before + row * key_dim, key_dim) * decay
-                line += k * (strength * (mixed[2 * key_dim + row] - total(line * k)))
-                store(after + row * key_dim, line)
-                read[row] = total(line * q)
-            before = after
+            for band in range(0, value_dim, BAND):
+                rows, lines, new = (
+                    min(BAND, value_dim - band),
+                    before + band * key_dim,
+                    after + band * key_dim,
+                )
+                for t in range(tokens):
+                    advance(lines, new, rows, mixed + t * width, band, decays[t], strengths[t])
+                    lines = new
+            for t in range(tokens):
+                read, token = load(mixed + t * width + 2 * key_dim, value_dim), first + done + t
+                read *= load(norm, value_dim) / math.sqrt(total(read * read) / value_dim + eps)
+                read *= activate(
+                    load(x + token * stride + v_at + heads * value_dim, value_dim), SILU
+                )
+                store(out + (token * heads + head) * value_dim, read)
+            before, done = after, done + tokens
             if slot:
                 for tap in range(past):
                     kept = inputs + ((slot * heads + head) * past + tap) * width
-                    copy(kept, ring + (t + 1 + tap) % taps * width, width)
-
-            result = load(read, value_dim)
-            result *= load(norm, value_dim) / math.sqrt(total(result * result) / value_dim + eps)
-            result *= activate(load(token + v_at + heads * value_dim, value_dim), SILU)
-            store(out + ((first + t) * heads + head) * value_dim, result)
+                    copy(kept, ring + (done + tap) % taps * width, width)
 
     return run
