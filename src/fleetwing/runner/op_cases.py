@@ -168,7 +168,7 @@ def _prepare_heads(k: Inputs) -> Call:
 
 def _attend_both_ways(k: Inputs) -> Call:
     out, first = k.queries(), CONTEXT - k.tokens
-    spans = [images.Span(0, first, first, CONTEXT, 0, True)]
+    spans = [images.Span(0, first, CONTEXT, 0, True)]
     given = out, k.queries(), k.cache(), _step(k)[0], spans, 0.125, 0.0
     return _changing(out, partial(images.attend_both_ways, *given))
 
