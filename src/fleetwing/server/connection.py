@@ -3,6 +3,7 @@
 import asyncio
 from http import HTTPStatus
 
+import msgspec
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from fleetwing.server import limits
@@ -57,7 +58,7 @@ class Connection(HttpToolsProtocol):
 
     def _refuse(self, status: int, message: str) -> None:
         if self._idle and not self.transport.is_closing():  # Else it would cut into an answer.
-            body = HttpError(status, message).response("").body
+            body = msgspec.json.encode(HttpError(status, message).openai())
             self.transport.write(
                 b"HTTP/1.1 %d %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
                 b"connection: close\r\n\r\n%b"
