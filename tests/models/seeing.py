@@ -75,7 +75,7 @@ GEMMA_TEXT = tiny.SIZES | {
 }
 GEMMA_TOWER = {key: size for key, size in TOWER.items() if key != "image_size"}
 GEMMA_TOWER |= {"head_dim": 16, "num_key_value_heads": 1, "pooling_kernel_size": 2}
-GEMMA_TOWER |= {"position_embedding_size": 12, "use_clipped_linears": True, "standardize": True}
+GEMMA_TOWER |= {"position_embedding_size": 32, "use_clipped_linears": True, "standardize": True}
 # The audio placeholder is among each prompt's first tokens, and is embedded as padding.
 GEMMA_IDS = {"image_token_id": IMAGE, "video_token_id": 1}
 GEMMA_IDS["audio_token_id"] = tiny.prompt(5, vocab=END)[2]
@@ -194,4 +194,8 @@ class Seeing(tiny.Oracle):
             rows = self.logprobs(request, result.tokens)[len(request.prompt) - 1 : -1]
             wanted = rows[range(len(rows)), result.tokens].tolist()
             assert [s.logprob for s in result.logprobs] == pytest.approx(wanted, abs=tolerance)
+            # Where one token is all but certain, only the others' logprobs show a fault.
+            for row, scores in zip(rows, result.logprobs, strict=True):
+                wanted = row[scores.top_ids].tolist()
+                assert scores.top_logprobs == pytest.approx(wanted, abs=tolerance)
         return results

@@ -37,19 +37,46 @@ def test_only_steps_that_hold_an_image_are_not_replayed(seeing):
     assert starts == [5, 10, 15, 20, 35, 40]
 
 
-@pytest.mark.parametrize("model_type", ["gemma4", "gemma4_unified"])
-def test_an_image_is_resumed_from_its_middle_and_not_encoded_once_it_is_cached(seeing, model_type):
-    model = seeing(model_type)
+@pytest.mark.parametrize(
+    ("model_type", "text", "resumed"),
+    [
+        ("qwen3_5", {"layer_types": ["full_attention"] * 3}, 16),  # It can be resumed anywhere.
+        ("gemma4_unified", {}, 0),  # The image's first tokens have left the window.
+    ],
+)
+def test_a_cached_prefix_may_end_inside_an_image_or_spare_its_encoding(
+    tmp_path, model_type, text, resumed
+):
+    model = Seeing(tmp_path, model_type, **text)
     engine = model.engine(**SMALL, block_size=16)
     tower = engine.runner.model.pictures.tower
     model.check(engine, [model.request([1], count=1, after=0)])
 
-    # The first page ends inside the image.
     (inside,) = model.check(engine, [model.request([1], after=12)])
     tower.recent.clear()
     (beyond,) = model.check(engine, [model.request([1], after=12)])
 
-    assert (inside.cached, beyond.cached, tower.encoded) == (16, 32, 1)
+    assert (inside.cached, beyond.cached, tower.encoded) == (resumed, 32, 1)
+
+
+def test_drafts_follow_an_image_and_the_draft_model_has_no_tower(seeing):
+    model = seeing("qwen3_5")
+    drafting = {"model": str(model.folder), "num_speculative_tokens": 3}
+    engine = model.engine(tiny.cpu_platform(depth=2), **SMALL, speculative_config=drafting)
+
+    model.check(engine, [model.request(pictures, count=20) for pictures in ([1], [], [2, 11])])
+
+    assert 0 < engine.stats.accepted_tokens < engine.stats.drafted_tokens
+    assert not engine.runner.drafter.steps.model.accepts_images
+
+
+def test_images_go_down_a_pipeline_whose_first_stage_has_no_attention(tmp_path):
+    model = Seeing(tmp_path, "qwen3_5", layer_types=["linear_attention"] * 2 + ["full_attention"])
+    engine = model.engine(**SMALL, pipeline_parallel_size=2)
+    try:
+        model.check(engine, [model.request(pictures) for pictures in ([1], [], [2, 11])])
+    finally:
+        engine.close()
 
 
 def test_a_gemma_whose_images_are_causal_has_them_cut_into_chunks(tmp_path):

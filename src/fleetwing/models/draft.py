@@ -6,8 +6,10 @@ import torch
 
 from fleetwing.core.config import Config, ModelConfig
 from fleetwing.core.errors import ConfigError, FleetwingError
+from fleetwing.core.hub import fetch, read_config
 from fleetwing.models.loader import load_model
 from fleetwing.models.model import Model
+from fleetwing.models.vision.loading import TOWERS
 
 
 def load_draft(config: Config, target: Model, device: torch.device, free: int) -> Model | None:
@@ -26,6 +28,8 @@ def load_draft(config: Config, target: Model, device: torch.device, free: int) -
     shared = ("dtype", "load_format", "trust_remote_code", "seed")
     own = replace(own, **{name: getattr(config.model, name) for name in shared})
     try:
+        if read_config(fetch(own.model, own.revision), None).get("model_type") in TOWERS:
+            own = replace(own, hf_overrides={"vision_config": None})  # It is shown no image.
         draft = load_model(own, device, free, drafting.quantization)
     except FleetwingError as error:
         raise ConfigError(f"The draft model: {error.message}", fix=error.fix) from None

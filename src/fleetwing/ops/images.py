@@ -13,13 +13,12 @@ from fleetwing.ops.quantized import Rows, dense
 
 
 class Span(NamedTuple):
-    """An image, of which a step computes the tokens from `start` to its end."""
+    """An image, all of whose tokens are in the step."""
 
     row: int
-    first: int  # The position at which the image begins.
-    start: int
+    start: int  # The position of its first token.
     end: int
-    offset: int  # Of `start`, among the step's tokens.
+    offset: int  # Of that token, among the step's.
     everywhere: bool  # Its tokens see each other in all layers, and not only within a window.
 
 
@@ -44,15 +43,14 @@ def attend_both_ways(
     It reads `spans` on the host, so a step that calls it cannot be captured.
     """
     window = view.spec.window
-    for row, first, start, end, offset, everywhere in spans:
+    for row, start, end, offset, everywhere in spans:
         if not (window or everywhere):
             continue
         oldest = max(start - window + 1, 0) if window else 0
-        oldest = min(oldest, first) if everywhere else oldest
         keys = torch.arange(oldest, end, device=q.device)
         visible = keys[start - oldest :, None] - keys < (window or end)
         if everywhere:
-            visible |= keys >= first
+            visible |= keys >= start
         tokens = slice(offset, offset + end - start)
         kv = dense(cache[view.table[row, oldest:end]])
         out[tokens] = attend_masked(q[tokens], kv, visible, scale, softcap, None)

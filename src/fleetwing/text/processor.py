@@ -1,6 +1,7 @@
 """Runs a vision model's own processor, and finds where each image stands in the prompt."""
 
-import importlib
+import importlib.util
+import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,7 +26,7 @@ def load_processor(folder: Path, trust_remote_code: bool = False) -> Any:
     try:
         return AutoProcessor.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (ImportError, ValueError) as error:
-        if "torchvision" not in str(error).lower():
+        if "torchvision" not in f"{error} {error.__cause__}".lower():
             raise
     return _load_without_torchvision(folder)
 
@@ -33,26 +34,19 @@ def load_processor(folder: Path, trust_remote_code: bool = False) -> Any:
 def _load_without_torchvision(folder: Path) -> Any:
     """Some releases hide a usable Pillow image processor, and all video processors need it."""
     import transformers
-    from transformers.models.auto.configuration_auto import model_type_to_module_name
-    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
     settings: dict[str, Any] = {}
     for name in PROCESSOR_FILES:
         settings |= read_json(folder / name) if (folder / name).exists() else {}
     model_type = read_config(folder, None)["model_type"]
-    kind = getattr(
-        transformers, settings.get("processor_class") or PROCESSOR_MAPPING_NAMES[model_type]
-    )
     try:
         pictures = transformers.AutoImageProcessor.from_pretrained(folder)
     except (ImportError, ValueError):
-        package = model_type_to_module_name(model_type)
-        module = importlib.import_module(
-            f"transformers.models.{package}.image_processing_pil_{package}"
-        )
-        name = IMAGE_PROCESSOR_MAPPING_NAMES[model_type]["pil"]
-        pictures = getattr(module, name).from_pretrained(folder)
+        pictures = _pillow_processor(model_type).from_pretrained(folder)
+    kind = _processor_class(
+        settings.get("processor_class") or PROCESSOR_MAPPING_NAMES[model_type], type(pictures)
+    )
     parts = {
         "image_processor": pictures,
         "tokenizer": transformers.AutoTokenizer.from_pretrained(folder),
@@ -64,6 +58,38 @@ def _load_without_torchvision(folder: Path) -> Any:
     still: Any = type(kind.__name__, (kind,), {"check_argument_for_proper_class": check_part})
     values, _ = kind.get_processor_dict(folder)
     return still.from_args_and_dict([parts.get(name) for name in kind.get_attributes()], values)
+
+
+def _processor_class(name: str, pillow: type) -> Any:
+    """Gemma 4's takes helpers from torchvision's image processor. Pillow's has the same ones."""
+    import transformers
+
+    try:
+        return getattr(transformers, name)
+    except ImportError:
+        absent = pillow.__module__.replace("_pil_", "_")
+        if absent in sys.modules:
+            raise
+    sys.modules[absent] = sys.modules[pillow.__module__]
+    try:
+        return getattr(transformers, name)
+    finally:
+        del sys.modules[absent]
+
+
+def _pillow_processor(model_type: str) -> Any:
+    """Its class, which may live with another model: Qwen3.5 has Qwen2-VL's."""
+    from transformers.models.auto.configuration_auto import model_type_to_module_name
+    from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
+
+    names = {kind: own.get("pil") for kind, own in IMAGE_PROCESSOR_MAPPING_NAMES.items()}
+    name = names.get(model_type)
+    for kind in (kind for kind in names if name and names[kind] == name):
+        package = model_type_to_module_name(kind)
+        path = f"transformers.models.{package}.image_processing_pil_{package}"
+        if importlib.util.find_spec(path):
+            return getattr(importlib.import_module(path), str(name))
+    raise ImportError(f"for {model_type} models it needs torchvision. Install that.")
 
 
 class ImageProcessor:

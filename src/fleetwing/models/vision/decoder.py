@@ -93,9 +93,8 @@ class SeeingDecoder(Decoder):
 
     def _span(self, part: Part) -> Span:
         image, row, own, step = part
-        assert own.stop == image.pixels.tokens, "the scheduler ends no chunk inside such an image"
-        start = image.first + own.start
-        return Span(row, image.first, start, image.end, step.start, self.vision.everywhere)
+        assert own == slice(0, image.pixels.tokens), "the scheduler keeps such an image whole"
+        return Span(row, image.first, image.end, step.start, self.vision.everywhere)
 
     def _on_grids(self, batch: Batch) -> Batch:
         """Give each token a row of angles of its own, in which each frequency follows one axis."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fleetwing.core.errors import RequestError
@@ -15,10 +15,11 @@ from fleetwing.core.errors import RequestError
 CACHE_BYTES = 128 * 2**20
 
 
-class Encodings:
-    """The encoder's latest outputs."""
+class Encodings(nn.Module):
+    """The encoder's latest outputs. As a module, they leave the device when its owner sleeps."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._recent: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
 
     def get(self, key: Hashable) -> Any:
