@@ -9,6 +9,7 @@ from functools import partial
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 FP8 = torch.float8_e4m3fn
 SKIPPED = "model.layers.1.mlp.down_proj"
@@ -130,6 +131,25 @@ def publish(source, folder, scheme):
             plain[name] = numbers.contiguous()
         else:
             packed[name] = weight
+    return _save(source, folder, settings, packed, plain)
+
+
+def publish_mxfp4(source, folder, exponents=(120, 124)):
+    """The same, for gpt-oss: random codes, and the numbers that Transformers decodes them to."""
+    torch.manual_seed(0)
+    plain, packed = load_file(source / "model.safetensors"), {}
+    for name, weight in plain.items():
+        if weight.ndim < 3:
+            packed[name] = weight
+            continue
+        shape = (len(weight), weight.shape[2], weight.shape[1] // 32)
+        blocks = packed[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        scales = packed[f"{name}_scales"] = torch.randint(*exponents, shape, dtype=torch.uint8)
+        plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=weight.dtype).cpu()
+    return _save(source, folder, {"quant_method": "mxfp4"}, packed, plain)
+
+
+def _save(source, folder, settings, packed, plain):
     config = json.loads((source / "config.json").read_text())
     folders = folder / "quantized", folder / "numbers"
     extras = {"quantization_config": settings}, {}

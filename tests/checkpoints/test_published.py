@@ -4,14 +4,12 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from fleetwing.core.errors import ConfigError, ModelError
 from fleetwing.layers.linear import Linear
 from tests import tiny
 from tests.adapters.tuned import Tuned, ask
-from tests.checkpoints.schemes import SCHEMES, SKIPPED, compressed, publish
+from tests.checkpoints.schemes import SCHEMES, SKIPPED, compressed, publish, publish_mxfp4
 from tests.tiny import Oracle, prompt, run
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_hidden_layers": 2}
@@ -107,26 +105,22 @@ def test_stacked_ragged_and_routed_weights(tmp_path, model_type, changes, name, 
     oracle.check(oracle.engine(**options), PROMPTS, 4)
 
 
-def test_mxfp4_experts_match_transformers_own_decoding(tmp_path):
+@pytest.mark.parametrize(
+    "options", [{}, {"tensor_parallel_size": 2}, {"model_impl": "transformers"}], ids=str
+)
+def test_mxfp4_experts_match_transformers_own_decoding(tmp_path, options, caplog):
+    """Two ranks cannot halve an expert's three groups."""
     source = tiny.build(tmp_path / "plain", "gpt_oss", num_local_experts=4).folder
-    plain, packed = load_file(source / "model.safetensors"), {}
-    for name, weight in plain.items():
-        if weight.ndim < 3:
-            packed[name] = weight
-            continue
-        shape = (len(weight), weight.shape[2], weight.shape[1] // 32)
-        blocks = packed[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
-        scales = packed[f"{name}_scales"] = torch.randint(120, 124, shape, dtype=torch.uint8)
-        plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
-    save_file(plain, source / "model.safetensors", {"format": "pt"})
-    oracle = Oracle(source)
-    oracle.folder = tmp_path
-    save_file(packed, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text((source / "config.json").read_text())
+    quantized, numbers = publish_mxfp4(source, tmp_path)
+    oracle = Oracle(numbers)
+    oracle.folder = quantized
+    engine = oracle.engine(**{"model_impl": "native", **options})
+    try:
+        oracle.check(engine, PROMPTS, 4)
+    finally:
+        engine.close()
 
-    engine = oracle.engine(hf_overrides={"quantization_config": {"quant_method": "mxfp4"}})
-
-    oracle.check(engine, PROMPTS, 4)
+    assert ("held in float32" in caplog.text) == ("model_impl" in options)
 
 
 def test_an_adapter_works_over_reordered_columns(wide, tmp_path):

@@ -1,12 +1,18 @@
-"""Quantized weights and caches, on trained weights."""
+"""Quantized weights and caches on trained weights, and each published format on random ones."""
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from fleetwing.layers.quant.at_load import choose_format
 from fleetwing.ops.quantized import dense, quantize
+from tests import tiny
+from tests.checkpoints.schemes import SCHEMES, compressed, publish, publish_mxfp4
 from tests.gpu.accuracy import MODEL, Judge, licence_tokens
-from tests.tiny import request, run
+from tests.tiny import prompt, request, run
+
+PRESETS = ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W8A16", "W4A16", "W4A16_ASYM", "MXFP4A16")
+WIDE = {"hidden_size": 512, "intermediate_size": 1280, "head_dim": 64, "num_hidden_layers": 2}
 
 
 def round_weights(model, method):
@@ -70,3 +76,50 @@ def test_fp8_products_lose_what_the_same_rounding_loses_in_transformers(step_tok
 
     print(f"mean KL: ours {ours:.4f}, Transformers' {measure(judge.exact):.4f}")
     assert 0 < ours < 1.25 * measure(judge.exact)
+
+
+def in_bfloat16(folder, model_type, **sizes):
+    tiny.build(folder, model_type, **WIDE | sizes).model.bfloat16().save_pretrained(folder)
+    return folder
+
+
+def check_published(quantized, numbers, step_tokens=512, **options):
+    """A step of each kind: one token, a few, and many."""
+    judge = Judge(numbers)
+    judge.folder = quantized
+    judge.exact = AutoModelForCausalLM.from_pretrained(numbers, dtype="float32").cuda()
+    engine = judge.engine(
+        max_model_len=1024, max_num_seqs=8, max_num_batched_tokens=step_tokens, **options
+    )
+
+    judge.check(engine, [prompt(400)], 24)
+    judge.check(engine, [prompt(5 + 9 * i, i + 1) for i in range(8)], 24)
+    return engine.runner.model.source.weights.targets
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return in_bfloat16(tmp_path_factory.mktemp("plain"), "llama")
+
+
+@pytest.mark.parametrize("name", [*PRESETS, *SCHEMES])
+def test_a_published_format_matches_its_numbers(plain, tmp_path, name):
+    """Capitals are the presets of compressed-tensors, which that library writes."""
+    scheme = SCHEMES.get(name) or compressed(name)
+    rounds_inputs = name in ("FP8", "FP8_DYNAMIC", "fp8 by tensor", "fp8 by row")
+
+    targets = check_published(*publish(plain, tmp_path, scheme), 16 if rounds_inputs else 512)
+
+    widened = torch.is_tensor(targets["model.layers.0.mlp.up_proj.weight"].matrix)
+    assert widened == (name == "gptq 8 bits with zeros")
+
+
+@pytest.mark.parametrize("hopper", [True, False])
+def test_mxfp4_experts_match_transformers_own_decoding(tmp_path, hopper):
+    """At gpt-oss's widths. Each token takes every expert, so that no near tie decides the test."""
+    sizes = {"hidden_size": 2880, "intermediate_size": 2880, "sliding_window": 128}
+    source = in_bfloat16(tmp_path / "plain", "gpt_oss", num_local_experts=4, **sizes)
+
+    targets = check_published(*publish_mxfp4(source, tmp_path, (118, 122)), hopper=hopper)
+
+    assert targets["model.layers.0.mlp.experts.0.up_proj.weight"].matrix.format == "mxfp4"

@@ -17,7 +17,7 @@ from fleetwing.ops.op import REFERENCES, Twins
 from fleetwing.ops.quantized import Rows
 
 ALIGNMENT = 1024  # Bytes. A kernel must find a weight as well aligned as an allocation of its own.
-READERS = ("linear", "experts")
+READERS = ("linear", "experts", "clamped_experts")
 Key = tuple[int, ...]  # The identities of the offloaded weights that one op reads.
 
 

@@ -29,6 +29,7 @@ class Target:
     put: Callable[[Any], object]
     shard: Shard | None = None  # The part of it that `put` keeps.
     matrix: Rows | None = None  # What it fills. If that is quantized, `put` also takes codes.
+    stack: Rows | None = None  # All the experts, if `matrix` is part of one of them.
 
 
 class Weights:
@@ -41,12 +42,14 @@ class Weights:
         quantization: Quantization = None,
         mesh: Mesh = ALONE,
         offload: "Offload | None" = None,
+        adapted: bool = False,
     ) -> None:
         self.dtype = dtype
         self.device = device
         self.quantization = quantization
         self.mesh = mesh
         self.offload = offload
+        self.adapted = adapted  # Adapters may come, and they can change nothing but a Linear.
         self.targets: dict[str, Target] = {}
         self.nbytes = 0  # Of those that are on the device.
         self._left: set[str] = set()
@@ -54,7 +57,8 @@ class Weights:
     def blank(self, device: torch.device, mesh: Mesh | None = None) -> "Weights":
         """The same settings, with nothing allocated."""
         offload = self.offload and self.offload.blank(device)
-        return Weights(self.dtype, device, self.quantization, mesh or self.mesh, offload)
+        mesh = mesh or self.mesh
+        return Weights(self.dtype, device, self.quantization, mesh, offload, self.adapted)
 
     @property
     def device_bytes(self) -> int:
@@ -82,16 +86,18 @@ class Weights:
         self.nbytes += matrix.nbytes
         return matrix
 
-    def fill_from(self, name: str, tensor: Rows, shard: Shard | None = None) -> None:
+    def fill_from(
+        self, name: str, tensor: Rows, shard: Shard | None = None, stack: Rows | None = None
+    ) -> None:
         """Have `tensor`, which may be a view, filled from the checkpoint's `name`."""
         put: Any = tensor.copy_ if isinstance(tensor, Tensor) else partial(quantize_into, tensor)
         shape = list(tensor.shape)
         if shard is None:
-            self.targets[name] = Target(tuple(shape), put, None, tensor)
+            self.targets[name] = Target(tuple(shape), put, None, tensor, stack)
         else:
             shape[shard.dim] = shard.size
             self.targets[name] = Target(
-                tuple(shape), lambda whole: put(share_of(shard, whole)), shard, tensor
+                tuple(shape), lambda whole: put(share_of(shard, whole)), shard, tensor, stack
             )
 
     def leave(self, name: str) -> None:

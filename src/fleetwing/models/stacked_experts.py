@@ -1,33 +1,36 @@
-"""Transformers holds a layer's experts in two tensors, where its checkpoints have three each."""
+"""Transformers holds a layer's experts in two tensors, where most checkpoints have three each."""
 
-import re
 from operator import itemgetter
 
 from fleetwing.layers.spec import ExpertsSpec
 from fleetwing.models.checkpoint import Tensors
 from fleetwing.models.spec import DecoderSpec
 
-_IN_MEMORY = re.compile(
-    r"(model\.layers\.\d+)\.mlp\.(gate\.weight|experts\.gate_up_proj|experts\.down_proj)"
-)
-
 
 def native_names(spec: DecoderSpec, saved: Tensors) -> Tensors:
     """A checkpoint's tensors, or a live model's, under the decoder's names."""
     tensors = spec.rename(saved)
-    layers = {f"model.layers.{i}": layer.mlp for i, layer in enumerate(spec.layers)}
-    for match in filter(None, map(_IN_MEMORY.fullmatch, list(tensors))):
-        name, layer, kind = match[0], match[1], match[2]
-        if not isinstance(mlp := layers.get(layer), ExpertsSpec):
-            continue
-        if kind == "gate.weight":
-            tensors[f"{layer}.{mlp.block}.{kind}"] = tensors.pop(name)
-        elif len(tensors[name].shape) == 3:
-            stack, (gate, up, down) = tensors.pop(name), mlp.projections
-            halves = {gate: slice(mlp.width), up: slice(mlp.width, None)}
-            parts = {down: slice(None)} if kind.endswith("down_proj") else halves
-            for expert in range(stack.shape[0]):
-                for projection, rows in parts.items():
-                    own = f"{layer}.{mlp.block}.experts.{expert}.{projection}.weight"
-                    tensors[own] = stack.view(itemgetter((expert, rows)))
+    for index, layer in enumerate(spec.layers):
+        name = f"model.layers.{index}"
+        if layer.side_experts:
+            unstack(tensors, f"{name}.experts", layer.side_experts)
+        if isinstance(mlp := layer.mlp, ExpertsSpec):
+            unstack(tensors, f"{name}.mlp.experts", mlp, f"{name}.{mlp.block}.experts")
+            if router := tensors.pop(f"{name}.mlp.gate.weight", None):
+                tensors[f"{name}.{mlp.block}.gate.weight"] = router
     return tensors
+
+
+def unstack(tensors: Tensors, name: str, spec: ExpertsSpec, to: str | None = None) -> None:
+    """Replace any stacks of the module `name` by each expert's own tensors, there or under `to`."""
+    gate, up, down = spec.projections
+    halves = {gate: slice(spec.width), up: slice(spec.width, None)}
+    for kind, parts in ("gate_up_proj", halves), ("down_proj", {down: slice(None)}):
+        stack = tensors.get(f"{name}.{kind}")
+        if stack is None or len(stack.shape) != 3:
+            continue
+        del tensors[f"{name}.{kind}"]
+        for expert in range(stack.shape[0]):
+            for projection, rows in parts.items():
+                own = f"{to or name}.{expert}.{projection}.weight"
+                tensors[own] = stack.view(itemgetter((expert, rows)))

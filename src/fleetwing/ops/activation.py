@@ -13,6 +13,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
+CLAMP, CLAMPED_SLOPE = 7.0, 1.702
 
 
 @op
@@ -20,3 +21,10 @@ def gated(x: Tensor, activation: str) -> Tensor:
     """Gate one half of each row by the other: [tokens, 2 * width] -> [tokens, width]."""
     gate, up = x.float().chunk(2, dim=-1)
     return (ACTIVATIONS[activation](gate) * up).to(x.dtype)
+
+
+def clamped(x: Tensor) -> Tensor:
+    """What gpt-oss has in place of `gated`."""
+    gate, up = x.float().chunk(2, dim=-1)
+    gate, up = gate.clamp(max=CLAMP), up.clamp(-CLAMP, CLAMP)
+    return (gate * (CLAMPED_SLOPE * gate).sigmoid() * (up + 1)).to(x.dtype)

@@ -1,25 +1,33 @@
 """Rows of numbers in 8 or 4 bits. Weights and the KV cache share the format."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.uint8}
+FORMATS = {
+    "int8": torch.int8,
+    "fp8": torch.float8_e4m3fn,
+    "int4": torch.uint8,
+    "mxfp4": torch.uint8,
+}
 LARGEST = {"int8": 127.0, "fp8": 448.0}
 SMALLEST_SCALE = 2.0**-100  # For rows of zeros.
+MXFP4_GROUP = 32
+MXFP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # By a code's low bits. 8 is the sign.
 
 
 @dataclass(frozen=True)
 class Quantized:
     """(values - zeros) * scales, where neighbours in a row share a scale and a zero, in groups."""
 
-    # [..., size] in int8 or float8_e4m3fn. Or uint8 [..., size / 2]: unsigned 4-bit numbers,
-    # with the even places in the low halves.
+    # [..., size] in int8 or float8_e4m3fn. Or uint8 [..., size / 2]: 4-bit codes, with the even
+    # places in the low halves. Those of int4 are unsigned numbers, and those of mxfp4 are floats.
     values: Tensor
-    scales: Tensor  # [..., groups] in float32.
-    zeros: Tensor | None  # [..., groups] in uint8, for 4 bits.
+    scales: Tensor  # [..., groups] in float32. For mxfp4, uint8 that stand for 2 ** (n - 127).
+    zeros: Tensor | None  # [..., groups] in uint8, for int4.
     dtype: torch.dtype  # Of the tensor that this stands for.
 
     @classmethod
@@ -32,14 +40,17 @@ class Quantized:
         group: int | None = None,
     ) -> Self:
         *rows, size = shape
-        nibbles = format == "int4"
+        nibbles = FORMATS[format] == torch.uint8
         values = torch.empty(*rows, size >> nibbles, dtype=FORMATS[format], device=device)
-        scales = torch.empty(*rows, size // (group or size), dtype=torch.float32, device=device)
-        zeros = torch.empty_like(scales, dtype=torch.uint8) if nibbles else None
+        kind = torch.uint8 if format == "mxfp4" else torch.float32
+        scales = torch.empty(*rows, size // (group or size), dtype=kind, device=device)
+        zeros = torch.empty_like(scales, dtype=torch.uint8) if format == "int4" else None
         return cls(values, scales, zeros, dtype)
 
     @property
     def format(self) -> str:
+        if self.scales.dtype == torch.uint8:
+            return "mxfp4"
         return next(name for name, dtype in FORMATS.items() if dtype == self.values.dtype)
 
     @property
@@ -86,13 +97,14 @@ Rows = Tensor | Quantized
 def quantize(x: Tensor, format: str, group: int | None = None) -> Quantized:
     """Round to the nearest. A group with NaN or infinity in it reads back as NaN."""
     groups = x.float().unflatten(-1, (-1, group or x.shape[-1]))
+    if format == "mxfp4":
+        return Quantized(*_to_mxfp4(groups), None, x.dtype)
     if format == "int4":
         low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
         scales = _usable((high - low) / 15)
         zeros = (-low / scales).round()
         codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, 15)
-        even, odd = codes.flatten(-2).byte().unflatten(-1, (-1, 2)).unbind(-1)
-        return Quantized(even | odd << 4, scales, zeros.byte(), x.dtype)
+        return Quantized(_in_pairs(codes), scales, zeros.byte(), x.dtype)
     scales = _usable(groups.abs().amax(-1) / LARGEST[format])
     codes = (groups / scales[..., None]).flatten(-2)
     codes = codes.round() if format == "int8" else codes
@@ -103,10 +115,35 @@ def dense(rows: Rows) -> Tensor:
     """The numbers that `rows` stands for."""
     if isinstance(rows, Tensor):
         return rows
+    if rows.format == "mxfp4":
+        return _from_mxfp4(rows)
     groups = rows.codes().float().unflatten(-1, (-1, rows.group))
     if rows.zeros is not None:
         groups -= rows.zeros[..., None]
     return groups.mul_(rows.scales[..., None]).flatten(-2).to(rows.dtype)
+
+
+def _to_mxfp4(groups: Tensor) -> tuple[Tensor, Tensor]:
+    """The least power of two that clips nothing. The last one, 255, stands for NaN."""
+    scales = _usable(groups.abs().amax(-1) / MXFP4_MAGNITUDES[-1]).log2().ceil()
+    sizes = groups.abs() * (-scales).exp2()[..., None]
+    halfway = groups.new_tensor([(a + b) / 2 for a, b in pairwise(MXFP4_MAGNITUDES)])
+    codes = torch.bucketize(sizes.contiguous(), halfway, out_int32=True) + 8 * (groups < 0)
+    return _in_pairs(codes), (scales + 127).nan_to_num(255).byte()
+
+
+def _from_mxfp4(rows: Quantized) -> Tensor:
+    magnitudes = torch.tensor(MXFP4_MAGNITUDES, device=rows.device)
+    numbers = torch.cat([magnitudes, -magnitudes])[rows.codes().int()]
+    scales = (rows.scales.float() - 127).exp2().masked_fill(rows.scales == 255, torch.nan)
+    return (
+        numbers.unflatten(-1, (-1, rows.group)).mul_(scales[..., None]).flatten(-2).to(rows.dtype)
+    )
+
+
+def _in_pairs(groups: Tensor) -> Tensor:
+    even, odd = groups.flatten(-2).byte().unflatten(-1, (-1, 2)).unbind(-1)
+    return even | odd << 4
 
 
 def _usable(scales: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ from torch import Tensor
 from fleetwing.kernels.cpu.launcher import FLOATS, Launcher
 from fleetwing.ops.op import REFERENCES
 
-IDENTITY, SILU, GELU, GELU_TANH, TANH = range(5)
-CODES = {"silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH}
+IDENTITY, SILU, GELU, GELU_TANH, TANH, CLAMPED = range(6)
+CODES = {"silu": SILU, "gelu": GELU, "gelu_tanh": GELU_TANH, "clamped": CLAMPED}
 
 
 def gated(cpu: Launcher, x: Tensor, activation: str) -> Tensor:

@@ -13,6 +13,7 @@ from fleetwing.kernels.cpu.launcher import FLOATS, Launcher, blocks
 from fleetwing.ops.quantized import Quantized, Rows
 
 UINT8_ZERO = 128  # The int8 dot product wants one side unsigned.
+MXFP4_ZERO = 12  # So MXFP4's numbers, in halves, count from the lowest.
 DEPTH = 32  # Inputs in a chunk. In 8 bits they share a scale, and an outlier harms them all.
 SLAB = 2**22  # Numbers that are laid out at once, which bounds the copies.
 
@@ -29,8 +30,12 @@ class Scheme(NamedTuple):
 
     @property
     def zero(self) -> int:
-        """What packing has added to every weight."""
-        return UINT8_ZERO if self.storage == "uint8" else 0
+        """What has been added to every weight, when it meets int8 operands."""
+        return {"uint8": UINT8_ZERO, "mxfp4": MXFP4_ZERO}.get(self.storage, 0)
+
+    @property
+    def halved(self) -> bool:
+        return self.storage in ("int4", "mxfp4")
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ def pack(cpu: Launcher, weight: Rows) -> Packed | Rows:
         return weight
     *stack, outputs, inputs = weight.shape
     panels, chunks = blocks(outputs, isa.panel), blocks(inputs, DEPTH)
-    size = chunks * DEPTH * isa.panel // (2 if scheme.storage == "int4" else 1)
+    size = chunks * DEPTH * isa.panel // (2 if scheme.halved else 1)
     dtype = weight.dtype if isinstance(weight, Tensor) else torch.uint8
     values = arena.empty(dtype, math.prod(stack), panels, size)
     step = blocks(SLAB, size)
@@ -87,7 +92,7 @@ def _choose_scheme(isa: Isa, weight: Rows) -> Scheme | None:
         paired = weight.dtype == torch.bfloat16 and isa.bf16_dot
         return Scheme(FLOATS[weight.dtype], "bfloat16" if paired else "float32", False)
     storage = weight.format
-    grouped = weight.scales.shape[-1] > 1 or storage == "int4"
+    grouped = weight.scales.shape[-1] > 1 or storage in ("int4", "mxfp4")
     if (grouped and weight.group % DEPTH) or (weight.zeros is None) == (storage == "int4"):
         return None
     # Inputs are rounded to 8 bits only in a 16-bit model: float32 is asked for to be exact.
@@ -105,7 +110,7 @@ def _lay_out(rows: Rows, scheme: Scheme, panel: int) -> Tensor:
     # A unit moves as one element, which is several times faster.
     units = x.contiguous().view(torch.int32) if scheme.unit > 1 else x
     x = units.unflatten(0, (-1, panel)).mT.contiguous().view(x.dtype)
-    if scheme.storage == "int4":
+    if scheme.halved:
         low, high = x.chunk(2, dim=-1)
         x = low | high << 4
     return x.flatten(1)

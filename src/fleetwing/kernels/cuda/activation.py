@@ -5,8 +5,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fleetwing.kernels.cuda.card import Card, ceil_div, wait_for_inputs
+from fleetwing.ops import activation as reference
 
 BLOCK = tl.constexpr(1024)
+CLAMP, CLAMPED_SLOPE = tl.constexpr(reference.CLAMP), tl.constexpr(reference.CLAMPED_SLOPE)
 
 
 @triton.jit
@@ -25,7 +27,14 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 def gate_pairs(y: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     """[rows, 2 * width], in which each gate is followed by what it gates -> [rows, width]."""
     gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-    return activate(gate, KIND) * up
+    if KIND == "clamped":
+        # Unlike a minimum, these keep NaN.
+        gate = tl.where(gate > CLAMP, CLAMP, gate)
+        up = tl.where(up > CLAMP, CLAMP, tl.where(up < -CLAMP, -CLAMP, up))
+        y = gate * tl.sigmoid(CLAMPED_SLOPE * gate) * (up + 1)
+    else:
+        y = activate(gate, KIND) * up
+    return y
 
 
 @triton.jit

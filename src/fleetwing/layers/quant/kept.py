@@ -1,12 +1,13 @@
 """Matrices that keep the codes which their checkpoint was published with."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fleetwing.layers.mesh import Shard
+from fleetwing.layers.mesh import Shard, Span
 from fleetwing.ops.linear import linear
 from fleetwing.ops.norm import Norm, rms_norm
 from fleetwing.ops.quantized import Quantized, Rows
@@ -75,8 +76,8 @@ def share_of(shard: Shard, whole: Rows) -> Rows:
         each = shard.size // tensor.shape[shard.dim]
         if each == shard.size:
             return tensor
-        spans = [(start // each, (stop - start) // each) for start, stop, _ in shard.spans]
-        return torch.cat([tensor.narrow(shard.dim, *span) for span in spans], shard.dim)
+        spans = tuple(Span(*(n // each for n in span)) for span in shard.spans)
+        return replace(shard, spans=spans).of(tensor)
 
     values = cut(whole.values.view(torch.uint8)).view(whole.values.dtype)
     zeros = None if whole.zeros is None else cut(whole.zeros)

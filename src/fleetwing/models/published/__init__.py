@@ -50,6 +50,9 @@ def check_scheme(hub_config: dict[str, Any], method: str | None) -> Quantization
             f"with {scheme['quant_method']}.",
             fix="Leave out --quantization.",
         )
+    if scheme["quant_method"] == "mxfp4":  # It leaves out all but gpt-oss's experts, listed or not.
+        skipped.append(re.compile(r"^(?!.*\.mlp\.experts\.\d)"))
+        coding = coding if hub_config.get("model_type") == "gpt_oss" else None
     return lambda name: (
         None if any(skip.search(name.removesuffix(".weight")) for skip in skipped) else coding
     )

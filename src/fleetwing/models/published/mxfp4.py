@@ -7,18 +7,20 @@ import torch
 from torch import Tensor
 
 from fleetwing.layers.quant.kept import Coding
-from fleetwing.models.checkpoint import Stored, Tensors, mismatch
+from fleetwing.models.checkpoint import Codes, Stored, Tensors, mismatch
 from fleetwing.models.published.matrix import Matrix, modules_with, take
+from fleetwing.ops.quantized import MXFP4_GROUP as GROUP
+from fleetwing.ops.quantized import Quantized, dense
 
-GROUP = 32
+PACKED = Coding("mxfp4", GROUP)  # Only the kernels for gpt-oss's experts read it.
 CODING = Coding("int8", GROUP)
 _HALVES = (0, 1, 2, 3, 4, 6, 8, 12)  # Each magnitude is a whole number of halves.
 _NUMBERS = (*_HALVES, *(-n for n in _HALVES))
 _PAIRS = torch.tensor([(low, high) for high in _NUMBERS for low in _NUMBERS], dtype=torch.int8)
 
 
-def check(scheme: dict[str, Any]) -> None:
-    """gpt-oss has only its experts so, and those run on Transformers' own code."""
+def check(scheme: dict[str, Any]) -> Coding:
+    return PACKED
 
 
 def decode(tensors: Tensors, scheme: dict[str, Any]) -> None:
@@ -28,8 +30,18 @@ def decode(tensors: Tensors, scheme: dict[str, Any]) -> None:
             raise mismatch(f"{name}_blocks is {list(shape)}, which is no stack of MXFP4 experts")
         blocks = take(tensors, f"{name}_blocks", "uint8", shape)
         scales = take(tensors, f"{name}_scales", "uint8", shape[:3])
+        codes = Codes(PACKED, partial(_packed, blocks, scales))
         decoded = (shape[0], shape[2] * GROUP, shape[1])
-        tensors[name] = Stored(decoded, "bfloat16", partial(_experts, blocks, scales), decoded=True)
+        tensors[name] = Stored(decoded, "bfloat16", partial(_experts, codes), codes, decoded=True)
+
+
+def part(stack: Stored, expert: int, outputs: slice) -> Stored:
+    """Some of one expert's outputs, as a linear's weight."""
+    whole, (_, inputs, count) = stack.codes, stack.shape
+    assert whole is not None
+    codes = Codes(PACKED, lambda: whole.read()[expert, outputs])
+    shape = (len(range(count)[outputs]), inputs)
+    return Stored(shape, stack.dtype, lambda: dense(codes.read()), codes, decoded=True)
 
 
 def matrix(tensors: Tensors, module: str) -> Matrix:
@@ -49,10 +61,15 @@ def _half_steps(exponents: Tensor) -> Tensor:
     return (exponents.float() - 128).exp2()
 
 
-def _experts(blocks: Stored, scales: Stored) -> Tensor:
-    """[experts, inputs, outputs]. Every such number is exact in bfloat16."""
-    count, outputs, groups = scales.shape
-    numbers = torch.empty(count, outputs, groups, GROUP, dtype=torch.bfloat16)
-    for out, packed, exponents in zip(numbers, blocks.read(), scales.read(), strict=True):
-        out.copy_(_halves(packed) * _half_steps(exponents)[..., None])
-    return numbers.flatten(2).mT
+def _packed(blocks: Stored, scales: Stored) -> Quantized:
+    """[experts, outputs, inputs]. Every such number is exact in bfloat16."""
+    return Quantized(blocks.read().flatten(2), scales.read(), None, torch.bfloat16)
+
+
+def _experts(codes: Codes) -> Tensor:
+    """[experts, inputs, outputs]"""
+    stack = codes.read()
+    numbers = torch.empty(stack.shape, dtype=stack.dtype)
+    for expert, out in enumerate(numbers):
+        out.copy_(dense(stack[expert]))
+    return numbers.mT

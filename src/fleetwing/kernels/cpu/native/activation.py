@@ -2,9 +2,10 @@
 
 import math
 
-from fleetwing.kernels.cpu.activation import GELU, GELU_TANH, SILU, TANH
+from fleetwing.kernels.cpu.activation import CLAMPED, GELU, GELU_TANH, SILU, TANH
 from fleetwing.kernels.cpu.native.types import Vector, inline
 from fleetwing.kernels.cpu.native.vector import LOG2_E, absolute, exp2, where_less
+from fleetwing.ops.activation import CLAMP, CLAMPED_SLOPE
 
 GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
@@ -26,4 +27,15 @@ def activate(x: Vector, code: int) -> Vector:
         series = ((1.061405429 * t - 1.453152027) * t + 1.421413741) * t - 0.284496736
         tail = (series * t + 0.254829592) * t * exp2(x * x * (-0.5 * LOG2_E)) * 0.5
         return x * where_less(x, 0, tail, 1 - tail)
+    if code == CLAMPED:
+        x = where_less(CLAMP, x, CLAMP, x)
+        return x / (1 + exp2(x * (-CLAMPED_SLOPE * LOG2_E)))
     return tanh(x) if code == TANH else x
+
+
+@inline
+def partner(x: Vector, code: int) -> Vector:
+    """What the activated gate multiplies."""
+    if code == CLAMPED:
+        return where_less(CLAMP, x, CLAMP, where_less(x, -CLAMP, -CLAMP, x)) + 1
+    return x

@@ -6,27 +6,31 @@ from typing import Any
 from fleetwing.kernels.cpu.native.kernel import kernel
 from fleetwing.kernels.cpu.native.memory import Memory
 from fleetwing.kernels.cpu.native.types import Pointer
-from fleetwing.kernels.cpu.native.vector import full
+from fleetwing.kernels.cpu.native.vector import full, total
 
 
 def route(memory: Memory, dtype: str) -> Any:
     """A task is a token. Its ids are valid and distinct even if its logits are NaN."""
     load, store, lanes = memory.load, memory.store, memory.isa.lanes
 
-    @kernel(logits=dtype, spare="float32", ids="int32", weights="float32")
+    @kernel(logits=dtype, scales=dtype, spare="float32", ids="int32", weights="float32")
     def run(
         token: int,
         logits: Pointer,
+        scales: Pointer,
         spare: Pointer,
         ids: Pointer,
         weights: Pointer,
+        stride: int,
         count: int,
         top_k: int,
         renormalize: int,
+        shared: int,
     ) -> None:
-        odds, ids, weights = spare + token * count, ids + token * top_k, weights + token * top_k
+        logits, odds = logits + token * stride, spare + token * count
+        ids, weights = ids + token * (top_k + shared), weights + token * (top_k + shared)
         for i in range(0, count, lanes):
-            store(odds + i, load(logits + token * count + i, lanes, count - i), count - i)
+            store(odds + i, load(logits + i, lanes, count - i), count - i)
         peak = odds[0]
         for i in range(count):
             peak = max(peak, odds[i])
@@ -44,6 +48,26 @@ def route(memory: Memory, dtype: str) -> Any:
             odds[best] = -1.0
         for choice in range(top_k):
             weights[choice] = weights[choice] / (kept + 0 * mass if renormalize else mass)
+            if scales:
+                weights[choice] = weights[choice] * total(load(scales + ids[choice], 1))
+        if shared:
+            ids[top_k], weights[top_k] = count, 1 / (1 + math.exp(-total(load(logits + count, 1))))
+
+    return run
+
+
+def add_gated(memory: Memory, dtype: str) -> Any:
+    """A task is a token."""
+    load, store, lanes = memory.load, memory.store, memory.isa.lanes
+
+    @kernel(x=dtype, y=dtype, gates=dtype, out=dtype)
+    def run(
+        token: int, x: Pointer, y: Pointer, gates: Pointer, out: Pointer, stride: int, size: int
+    ) -> None:
+        gate = 1 / (1 + math.exp(-total(load(gates + token * stride, 1))))
+        for i in range(0, size, lanes):
+            at, left = token * size + i, size - i
+            store(out + at, load(x + at, lanes, left) + load(y + at, lanes, left) * gate, left)
 
     return run
 

@@ -16,13 +16,15 @@ from fleetwing.kernels.cpu.native.types import (
     lanes_of,
     shuffle,
 )
+from fleetwing.kernels.cpu.packing import MXFP4_ZERO
+from fleetwing.ops.quantized import MXFP4_MAGNITUDES
 
 SMALL_FLOATS = {"float16": (10, 15), "fp8": (3, 7)}  # Bits of mantissa, and the exponent's bias.
 ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float32's low bits.
 
 
 def stored_type(kind: str, count: int) -> Any:
-    if kind == "int4":
+    if BITS[kind] == 4:
         return ir.VectorType(I8, count // 2)
     return ir.VectorType(F32 if kind == "float32" else ir.IntType(BITS[kind]), count)
 
@@ -36,7 +38,29 @@ def nibbles(builder: Any, stored: Any) -> Any:
     return shuffle(builder, low, high, range(2 * stored.type.count))
 
 
+def unsigned_halves(builder: Any, codes: Any) -> Any:
+    """Two registers of MXFP4 codes, one in each byte -> MXFP4_ZERO + twice their numbers. x86."""
+    size = codes.type.count // 2
+    name = "llvm.x86.avx2.pshuf.b" if size == 32 else "llvm.x86.avx512.pshuf.b.512"
+    numbers = [MXFP4_ZERO + int(twice * n) for twice in (2, -2) for n in MXFP4_MAGNITUDES]
+    table = ir.VectorType(I8, size)(numbers * (size // 16))
+    return in_pieces(builder, size, lambda part: call(builder, name, part.type, table, part), codes)
+
+
+def _halves(builder: Any, codes: Any) -> Any:
+    """Twice the numbers, on any processor. Codes 0 to 7 become 0, 1, 2, 3, 4, 6, 8 and 12."""
+    code = size = builder.and_(codes, constant(codes, 7))
+    for beyond, more in (4, 1), (5, 1), (6, 3):
+        larger = builder.icmp_signed(">", code, constant(codes, beyond))
+        size = builder.select(larger, builder.add(size, constant(codes, more)), size)
+    negative = builder.icmp_signed(">", codes, constant(codes, 7))
+    return builder.select(negative, builder.sub(constant(codes, 0), size), size)
+
+
 def widen(builder: Any, isa: Isa, kind: str, stored: Any) -> Any:
+    """MXFP4's codes are read as twice their numbers, which are whole, and its scales as half."""
+    if kind == "mxfp4":
+        kind, stored = "int8", _halves(builder, nibbles(builder, stored))
     if kind == "int4":
         kind, stored = "uint8", nibbles(builder, stored)
     floats = lanes_of(F32, stored)
@@ -55,6 +79,9 @@ def widen(builder: Any, isa: Isa, kind: str, stored: Any) -> Any:
     bits = builder.zext(stored, lanes_of(I32, stored))
     if kind == "uint8":
         return builder.sitofp(bits, floats)
+    if kind == "mxfp4_scale":
+        x = builder.bitcast(builder.shl(bits, constant(bits, 23)), floats)
+        return builder.fmul(x, constant(x, 0.5))
     if kind == "bfloat16":
         return builder.bitcast(builder.shl(bits, constant(bits, 16)), floats)
     return _widen_small(builder, kind, bits)

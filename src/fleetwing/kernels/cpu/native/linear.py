@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fleetwing.kernels.cpu.native.activation import activate
+from fleetwing.kernels.cpu.native.activation import activate, partner
 from fleetwing.kernels.cpu.native.formats import ROUNDER
 from fleetwing.kernels.cpu.native.kernel import kernel
 from fleetwing.kernels.cpu.native.memory import Memory, load_words, local, prefetch, view
@@ -167,7 +167,7 @@ def multiply(memory: Memory, dtype: str, scheme: Scheme) -> Any:
         tiles=scheme.operand,
         notes="float32",
         values=scheme.storage,
-        scales="float32",
+        scales="mxfp4_scale" if scheme.storage == "mxfp4" else "float32",
         zeros="uint8",
         bias=dtype,
         residual=dtype,
@@ -232,14 +232,14 @@ def multiply(memory: Memory, dtype: str, scheme: Scheme) -> Any:
                 if gate:
                     up_scale = load(scales + (2 * expert + 1) * outputs + column, panel)
             if bias:
-                shift = load(bias + column, panel, left)
+                shift = load(bias + expert * sides * outputs + column, panel, left)
                 if gate:
-                    up_shift = load(bias + outputs + column, panel)
+                    up_shift = load(bias + (2 * expert + 1) * outputs + column, panel)
             for row in range(height):
                 y = load(sums + row * panel, panel) * scale + shift
                 if gate:
                     up = load(sums + (rows + row) * panel, panel) * up_scale + up_shift
-                    y = activate(y, gate) * up
+                    y = activate(y, gate) * partner(up, gate)
                 at = (top + row) * outputs + column
                 if residual:
                     y += load(residual + at, panel, left)

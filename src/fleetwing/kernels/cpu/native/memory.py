@@ -8,7 +8,13 @@ from numba import types
 from numba.core import cgutils
 
 from fleetwing.kernels.cpu.isa import Isa
-from fleetwing.kernels.cpu.native.formats import narrow, nibbles, stored_type, widen
+from fleetwing.kernels.cpu.native.formats import (
+    narrow,
+    nibbles,
+    stored_type,
+    unsigned_halves,
+    widen,
+)
 from fleetwing.kernels.cpu.native.types import (
     ADDRESS,
     BITS,
@@ -76,10 +82,12 @@ def load_words(pointer: Any, lanes: Any) -> Any:
     result = VectorType(lanes.literal_value, words=True)
 
     def emit(builder: Any, address: Any, _: Any) -> Any:
-        if pointer.kind != "int4":
+        if BITS[pointer.kind] != 4:
             return read(builder, address, result.llvm)
-        stored = read(builder, address, stored_type("int4", 4 * result.lanes))
-        return builder.bitcast(nibbles(builder, stored), result.llvm)
+        codes = nibbles(builder, read(builder, address, stored_type("int4", 4 * result.lanes)))
+        if pointer.kind == "mxfp4":
+            codes = unsigned_halves(builder, codes)
+        return builder.bitcast(codes, result.llvm)
 
     return result, emit
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fleetwing.kernels.cpu.native.activation import activate
+from fleetwing.kernels.cpu.native.activation import activate, partner
 from fleetwing.kernels.cpu.native.kernel import kernel
 from fleetwing.kernels.cpu.native.memory import Memory
 from fleetwing.kernels.cpu.native.types import Pointer
@@ -29,7 +29,7 @@ def apply(memory: Memory, dtype: str) -> Any:
             at, left = row * stride + i, width - i
             y = activate(load(x + at, lanes, left) * before, activation) * after
             if factor:
-                y *= load(factor + at, lanes, left)
+                y *= partner(load(factor + at, lanes, left), activation)
             if term:
                 y += load(term + at, lanes, left)
             store(out + row * width + i, y, left)

@@ -22,7 +22,7 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
 ADDRESS = I8.as_pointer()
 BITS = {"int4": 4, "int8": 8, "uint8": 8, "fp8": 8, "bfloat16": 16, "float16": 16}
-BITS |= {"float32": 32, "int32": 32, "int64": 64}
+BITS |= {"float32": 32, "int32": 32, "int64": 64, "mxfp4": 4, "mxfp4_scale": 8}
 OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cpython_wrapper": True}
 
 inline = njit(forceinline=True, no_cfunc_wrapper=True, **OPTIONS)

@@ -1,0 +1,45 @@
+"""How the experts' products are cut into programs."""
+
+from fleetwing.kernels.cuda.card import Card, power_of_two
+from fleetwing.kernels.cuda.tiles import Tile, fit, vector_tile
+from fleetwing.ops.quantized import Quantized, Rows
+
+
+def is_mxfp4(stack: Rows) -> bool:
+    return isinstance(stack, Quantized) and stack.format == "mxfp4"
+
+
+def up_tile(stack: Rows, top_k: int) -> Tile:
+    """For one token's first product."""
+    _, rows, inputs = stack.shape
+    if is_mxfp4(stack):
+        return Tile(1, 8, 1024, 1)
+    return vector_tile(rows * top_k, inputs, not isinstance(stack, Quantized))
+
+
+def down_tile(stack: Rows, top_k: int) -> Tile:
+    """For one token's last product. A program takes these rows of every chosen expert."""
+    if is_mxfp4(stack):
+        return Tile(1, 4, 1024, min(power_of_two(top_k), 8))
+    if stack.shape[2] > 1024:
+        return Tile(1, 2, 1024)
+    return Tile(1, min(max(32 // top_k, 1), 4), 256)
+
+
+def grouped_tiles(card: Card, stacks: tuple[Rows, Rows], load: float) -> tuple[Tile, Tile]:
+    """For both products, of experts that get `load` tokens each on average. They share `tokens`."""
+    itemsize = stacks[0].dtype.itemsize
+    plain = not any(isinstance(stack, Quantized) for stack in stacks)
+    if load <= 8 or itemsize > 2:
+        tile = Tile(16, 64, 128, 4, 4)
+    elif load <= 16:
+        tile = Tile(32, 64, 128, 4, 4)
+    elif load <= 32 or not (card.hopper and (plain or all(map(is_mxfp4, stacks)))):
+        tile = Tile(64, 128, 64, 4, 4)
+    else:
+        tile = Tile(128, 256, 64, 8, 4) if plain else Tile(128, 128, 128, 8, 3)
+    up, down = (
+        tile._replace(block=128, stages=3) if is_mxfp4(stack) else fit(card, tile, itemsize)
+        for stack in stacks
+    )
+    return up, down
