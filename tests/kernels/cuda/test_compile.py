@@ -27,9 +27,9 @@ OPTIONS = [
     {"quantization": "fp8", "kv_cache_dtype": "fp8", "hf_overrides": {"use_sliding_window": True}},
     {"quantization": "int4", "kv_cache_dtype": "int8"},
 ]
-KERNELS = """_apply_masks _combine _decode_rows _few_tokens _gated _grouped _lookup _one_token
-_one_token_down _one_token_up _race_chunks _rms_norm _rope_and_store _route _scatter _settle _sort
-_store_kv _take_rows attend_pieces attend_tiles _project _expand"""
+KERNELS = """_apply_masks combine_pairs _decode_rows _few_tokens _gated grouped_product _lookup
+_one_token one_token_down one_token_up _race_chunks _rms_norm _rope_and_store _route _scatter
+_settle sort_pairs _store_kv _take_rows attend_pieces attend_tiles _project _expand"""
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile for the GPU at hand")
