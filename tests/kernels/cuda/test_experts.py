@@ -67,6 +67,7 @@ def test_nine_choices_of_which_every_token_shares_one(card, random, tokens):
         (7, 72, 21, (None, None)),
         (1, 96, 32, PACKED),
         (1, 32, 96, PACKED),
+        (1, 192, 32, ("int4", "int4")),
         (7, 160, 96, PACKED),
         (7, 288, 20, ("mxfp4", None)),
         *(
@@ -83,7 +84,7 @@ def test_clamped_experts(card, random, monkeypatch, tokens, hidden, width, forma
     def stack(outputs, inputs, format):
         plain = random(4, outputs, inputs, std=3 * inputs**-0.5)
         if format != "mxfp4":
-            return plain if format is None else quantize(plain, format)
+            return plain if format is None else quantize(plain, format, min(inputs, 64))
         # Neighbouring groups get other scales.
         steps = random(4, outputs, inputs // 32).exp2().repeat_interleave(32, 2)
         return quantize(plain * steps, format, 32)

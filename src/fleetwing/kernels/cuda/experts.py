@@ -1,5 +1,6 @@
 """Mixtures of experts."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,13 @@ from fleetwing.kernels.cuda.experts_many import (
     sort_pairs,
 )
 from fleetwing.kernels.cuda.experts_one import one_token_down, one_token_up
-from fleetwing.kernels.cuda.experts_tiles import down_tile, grouped_tiles, is_mxfp4, up_tile
+from fleetwing.kernels.cuda.experts_tiles import (
+    down_tile,
+    grouped_tiles,
+    in_nibbles,
+    is_mxfp4,
+    up_tile,
+)
 from fleetwing.kernels.cuda.mxfp4 import RUN
 from fleetwing.kernels.cuda.quantized import unpack
 from fleetwing.ops.norm import Norm
@@ -31,10 +38,12 @@ class Product(NamedTuple):
         inputs = self.stack.shape[2]
         return inputs + -inputs % RUN.value if is_mxfp4(self.stack) else inputs
 
-    def arguments(self, card: Card) -> tuple[Any, ...]:
-        if isinstance(self.stack, Quantized) and is_mxfp4(self.stack):
-            return self.stack.values, self.stack.scales, None, 0, True, self.bias
-        return *unpack(card, self.stack), False, self.bias
+    def arguments(self, card: Card, special: Callable[[Rows], bool]) -> tuple[Any, ...]:
+        """`special` says whether the kernel has a product of its own for this format."""
+        stack = self.stack
+        if isinstance(stack, Quantized) and special(stack):
+            return stack.values, stack.scales, stack.zeros, stack.group, True, self.bias
+        return *unpack(card, stack), False, self.bias
 
 
 def experts(
@@ -93,7 +102,7 @@ def _mix(
     card.launch(
         one_token_up,
         (ceil_div(2 * width, tile.rows), top_k),
-        *(x, ids, *up.arguments(card), middle, *(norm or (None, None, None))),
+        *(x, ids, *up.arguments(card, in_nibbles), middle, *(norm or (None, None, None))),
         *(hidden, width, up.gate, tile.rows, tile.block),
         **tile.options,
     )
@@ -101,7 +110,7 @@ def _mix(
     card.launch(
         one_token_down,
         (ceil_div(hidden, tile.rows),),
-        *(middle, ids, shares, *down.arguments(card), residual, out),
+        *(middle, ids, shares, *down.arguments(card, in_nibbles), residual, out),
         *(hidden, width, top_k, tile.rows, tile.block),
         **tile.options,
     )
@@ -135,7 +144,7 @@ def _each_pair(
         card.launch(
             grouped_product,
             (most_tiles * ceil_div(rows, tile.rows),),
-            *(source, *product.arguments(card), target, lists, tiles, pairs, per_row),
+            *(source, *product.arguments(card, is_mxfp4), target, lists, tiles, pairs, per_row),
             *(product.stack.shape[2], source.shape[1], outputs, target.shape[1]),
             *(product.gate, spread, tokens, tile.rows, tile.block, tile.warps),
             **tile.options,

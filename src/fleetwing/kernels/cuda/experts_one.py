@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from fleetwing.kernels.cuda import mxfp4
 from fleetwing.kernels.cuda.activation import gate_pairs
 from fleetwing.kernels.cuda.card import wait_for_inputs
+from fleetwing.kernels.cuda.experts_nibbles import nibble_product
 from fleetwing.kernels.cuda.products import vector_product, weight_rows
 
 
@@ -17,7 +17,7 @@ def one_token_up(
     scales: tl.tensor | None,
     zeros: tl.tensor | None,
     GROUP: tl.constexpr,
-    MXFP4: tl.constexpr,
+    NIBBLES: tl.constexpr,
     bias: tl.tensor | None,
     out: tl.tensor,
     norm_weight: tl.tensor | None,
@@ -36,10 +36,10 @@ def one_token_up(
     rows += tl.load(ids + choice).to(tl.int32) * 2 * WIDTH
     if bias is not None:
         shift = tl.load(bias + rows)
-    if MXFP4:
+    if NIBBLES:
         lanes = tl.broadcast_to(rows[None, :], (BLOCK // 32, ROWS))
-        parts = mxfp4.vector_product(
-            x, weight, scales, lanes, norm_weight, EPS, OFFSET, HIDDEN, BLOCK, False
+        parts = nibble_product(
+            x, weight, scales, zeros, GROUP, lanes, norm_weight, EPS, OFFSET, HIDDEN, BLOCK, False
         )
         y = tl.sum(parts, 0)
     else:
@@ -61,7 +61,7 @@ def one_token_down(
     scales: tl.tensor | None,
     zeros: tl.tensor | None,
     GROUP: tl.constexpr,
-    MXFP4: tl.constexpr,
+    NIBBLES: tl.constexpr,
     bias: tl.tensor | None,
     residual: tl.tensor | None,
     out: tl.tensor,
@@ -76,7 +76,7 @@ def one_token_down(
     CHOICES: tl.constexpr = triton.next_power_of_2(TOP_K)
     PLACES: tl.constexpr = triton.next_power_of_2(ROWS)
     first, own = tl.program_id(0) * ROWS, tl.arange(0, PLACES)
-    if MXFP4:  # Each choice has its lanes, and each lane has all the outputs.
+    if NIBBLES:  # Each choice has its lanes, and each lane has all the outputs.
         i = tl.arange(0, CHOICES * (BLOCK // 32))
         choices, places = i // (BLOCK // 32), own[None, :]
         biased = (i % (BLOCK // 32) == 0)[:, None]
@@ -91,8 +91,10 @@ def one_token_down(
     if bias is not None:
         shift = tl.load(bias + rows, biased, 0.0)
     x += choices * WIDTH
-    if MXFP4:
-        y = mxfp4.vector_product(x, weight, scales, rows, None, None, None, WIDTH, BLOCK, PDL)
+    if NIBBLES:
+        y = nibble_product(
+            x, weight, scales, zeros, GROUP, rows, None, None, None, WIDTH, BLOCK, PDL
+        )
     else:
         flat = tl.reshape(rows, i.shape)
         y = vector_product(

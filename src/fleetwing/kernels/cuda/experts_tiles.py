@@ -9,18 +9,24 @@ def is_mxfp4(stack: Rows) -> bool:
     return isinstance(stack, Quantized) and stack.format == "mxfp4"
 
 
+def in_nibbles(stack: Rows) -> bool:
+    """Whether `nibble_product` reads it."""
+    return isinstance(stack, Quantized) and "4" in stack.format and stack.group % 32 == 0
+
+
 def up_tile(stack: Rows, top_k: int) -> Tile:
     """For one token's first product."""
     _, rows, inputs = stack.shape
-    if is_mxfp4(stack):
+    if in_nibbles(stack):
         return Tile(1, 8, 1024, 1)
     return vector_tile(rows * top_k, inputs, not isinstance(stack, Quantized))
 
 
 def down_tile(stack: Rows, top_k: int) -> Tile:
     """For one token's last product. A program takes these rows of every chosen expert."""
-    if is_mxfp4(stack):
-        return Tile(1, 4, 1024, min(power_of_two(top_k), 8))
+    if in_nibbles(stack):
+        block = min(power_of_two(stack.shape[2]), 1024)
+        return Tile(1, 4, block, min(max(power_of_two(top_k) * block // 1024, 1), 8))
     if stack.shape[2] > 1024:
         return Tile(1, 2, 1024)
     return Tile(1, min(max(32 // top_k, 1), 4), 256)

@@ -1,4 +1,4 @@
-"""Products with MXFP4 weights, which are decoded in the registers that they were loaded into.
+"""MXFP4 weights, which are decoded in the registers that they were loaded into.
 
 A thread loads 16 bytes of a row: a whole group, so it needs one scale. Those are 4 words, and codes
 j and j + 4 of a word lie 16 bits apart, so they become two bfloat16s at once.
@@ -6,8 +6,6 @@ j and j + 4 of a word lie 16 bits apart, so they become two bfloat16s at once.
 
 import triton
 import triton.language as tl
-
-from fleetwing.kernels.cuda.card import wait_for_inputs
 
 RUN = tl.constexpr(128)  # Inputs that `tile_product` takes at once, and that `spread` reorders.
 
@@ -23,91 +21,26 @@ def _pair(words: tl.tensor, J: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _stack(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+def stack(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
     """[m, n, o] -> [m, n, o, 4], within each thread."""
     both = tl.join(tl.join(a, c), tl.join(b, d))
     return tl.reshape(both, (a.shape[0], a.shape[1], a.shape[2], 4))
 
 
 @triton.jit
-def _pairs(words: tl.tensor) -> tl.tensor:
-    return _stack(_pair(words, 0), _pair(words, 1), _pair(words, 2), _pair(words, 3))
+def pairs_of(words: tl.tensor) -> tl.tensor:
+    return stack(_pair(words, 0), _pair(words, 1), _pair(words, 2), _pair(words, 3))
 
 
 @triton.jit
-def _widen(pairs: tl.tensor) -> tl.tensor:
+def widen(pairs: tl.tensor) -> tl.tensor:
     return tl.join(pairs << 16, pairs & 0xFFFF0000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _power(exponents: tl.tensor) -> tl.tensor:
+def power(exponents: tl.tensor) -> tl.tensor:
     """What a scale stands for, but for the two ends, which become 0 and infinity."""
     return (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _fetch(
-    weight: tl.tensor, scales: tl.tensor, rows: tl.tensor, groups: tl.tensor, GROUPS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    at = rows.to(tl.int64) * GROUPS + tl.minimum(groups, GROUPS - 1)[:, None]
-    words = weight.to(tl.pointer_type(tl.uint32)) + at[:, :, None] * 4 + tl.arange(0, 4)
-    return tl.load(words, eviction_policy="evict_first"), tl.load(scales + at)
-
-
-@triton.jit
-def _load_groups(x: tl.tensor, groups: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
-    """[lanes, 1, 32] in float32. Loaded at once, a group would be spread over four threads."""
-    at = (x + groups * 32)[:, None, None] + tl.arange(0, 8)
-    mask = (groups < GROUPS)[:, None, None]
-    a, b = tl.load(at, mask, 0.0), tl.load(at + 8, mask, 0.0)
-    c, d = tl.load(at + 16, mask, 0.0), tl.load(at + 24, mask, 0.0)
-    values = tl.permute(_stack(a, b, c, d), (0, 1, 3, 2))
-    return tl.reshape(values, (groups.shape[0], 1, 32)).to(tl.float32)
-
-
-@triton.jit
-def vector_product(
-    x: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor,
-    rows: tl.tensor,
-    norm_weight: tl.tensor | None,
-    EPS: tl.constexpr,
-    OFFSET: tl.constexpr,
-    INPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> tl.tensor:
-    """[lanes, rows] of the weight, times norm(x) -> each lane's part of the sums.
-
-    Every BLOCK / 32 lanes share out the same rows. Without a norm, each may have an `x` of its own.
-    """
-    GROUPS: tl.constexpr = INPUTS // 32
-    STEP: tl.constexpr = BLOCK // 32
-    LANES: tl.constexpr = rows.shape[0]
-    lanes = tl.arange(0, LANES) % STEP
-    ahead = _fetch(weight, scales, rows, lanes, GROUPS)
-    wait_for_inputs(PDL)
-    total, squares = tl.zeros(rows.shape, tl.float32), tl.zeros((LANES, 1), tl.float32)
-    for first in tl.static_range(0, GROUPS, STEP):
-        words, exponents = ahead
-        if first + STEP < GROUPS:
-            ahead = _fetch(weight, scales, rows, first + STEP + lanes, GROUPS)
-        values = _load_groups(x, first + lanes, GROUPS)
-        if EPS is not None:
-            squares += tl.sum(values * values, 2)
-        # Lifted, so that products with the tiny codes are not subnormal themselves.
-        if norm_weight is None:
-            values *= 2.0**90
-        else:
-            values *= _load_groups(norm_weight, first + lanes, GROUPS) * 2.0**90 + OFFSET * 2.0**90
-        codes = tl.permute(_widen(_pairs(words)), (0, 1, 2, 4, 3))
-        codes = tl.reshape(codes, (LANES, rows.shape[1], 32))
-        total += tl.sum(codes * values, 2) * _power(exponents)
-    total *= 2.0**36
-    if EPS is not None:
-        total *= tl.rsqrt(tl.sum(squares) / INPUTS + EPS)
-    return total
 
 
 @triton.jit
@@ -137,7 +70,7 @@ def _swap_rows(x: tl.tensor, OUTER: tl.constexpr, INNER: tl.constexpr) -> tl.ten
 def _decode(words: tl.tensor, exponents: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """[rows, 16] and [rows, 4] -> [rows, RUN], spread. In bfloat16 it is too small by 2 ** 64."""
     ROWS: tl.constexpr = words.shape[0]
-    pairs = _pairs(tl.reshape(words, (ROWS, 4, 4)))
+    pairs = pairs_of(tl.reshape(words, (ROWS, 4, 4)))
     if dtype == tl.bfloat16:
         # A scale beyond 2 ** 65 becomes infinite, and not small.
         steps = tl.minimum(exponents + 62, 255) * 0x00800080
@@ -152,7 +85,7 @@ def _decode(words: tl.tensor, exponents: tl.tensor, dtype: tl.constexpr) -> tl.t
         )
         numbers = tl.join(low, high)
     else:
-        numbers = (_widen(pairs) * 2.0**126 * _power(exponents)[:, :, None, None, None]).to(dtype)
+        numbers = (widen(pairs) * 2.0**126 * power(exponents)[:, :, None, None, None]).to(dtype)
     return tl.reshape(tl.permute(numbers, (0, 2, 3, 1, 4)), (ROWS, RUN))
 
 
