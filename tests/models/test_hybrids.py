@@ -55,6 +55,15 @@ def test_chunks_and_preemption_never_change_the_answer(built, name):
 
     assert engine.info.model_impl == "native"
     assert engine.stats.preemptions > 0
+    recordings = [step.recording for step in engine.runner.steps._captured.values()]
+    assert {recording.obstacle for recording in recordings if recording} == {None}
+
+
+def test_yarn_on_a_part_of_each_head(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 32}
+    rope = yarn | {"rope_theta": 500.0, "partial_rotary_factor": 0.25, "mrope_section": [1, 1, 0]}
+
+    check(hybrids.build(tmp_path, "qwen3_5", rope_parameters=rope))
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gpt_oss", "gemma4_small", "gemma4_moe"])

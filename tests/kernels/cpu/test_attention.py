@@ -79,14 +79,15 @@ def test_attention_matches_on_scattered_slots(
         tolerance = TOLERANCE[dtype] * (2 if kind else 1)
         assert_near(got[:tokens], wanted[:tokens], tolerance)
 
-        q, gate = q[:tokens], torch.randn(tokens, 2 * spec.heads, dim).to(dtype)[:, 1::2]
+        gate = torch.randn(len(q), 2 * spec.heads, dim).to(dtype)[:, 1::2]
         positions = np.arange(tokens) + np.repeat(starts - offsets, counts)
-        where = torch.from_numpy(np.repeat(rows, counts)), torch.from_numpy(positions)
+        where = torch.from_numpy(np.pad([np.repeat(rows, counts), positions], ((0, 0), (0, 2))))
         sinks = 3 * torch.randn(spec.heads)
         for op, more in (attend_gated, (0.2, gate)), (attend_or_sink, (*where, 0.2, sinks)):
             with using(cpu.ops):
                 got = op(q, cache, view, *more)
-            assert_near(got, op(q.float(), in_float32(cache), view, *more), 2 * tolerance)
+            wanted = op(q.float(), in_float32(cache), view, *more)
+            assert_near(got[:tokens], wanted[:tokens], 2 * tolerance)
 
 
 @pytest.mark.parametrize(
