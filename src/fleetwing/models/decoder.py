@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from fleetwing.core.cache import StateSpec
 from fleetwing.layers.batch import Batch
 from fleetwing.layers.delta import Delta
 from fleetwing.layers.embedding import Vocabulary
@@ -66,7 +67,8 @@ class Decoder(Model):
     ) -> nn.ModuleList:
         """This stage's, and with them the specs of what they keep between steps."""
         blocks: dict[int, Block] = {}
-        self.cache_specs, states, host_ops = [], [], set()
+        states: list[StateSpec] = []
+        self.cache_specs, host_ops = [], set()
         for index in weights.mesh.layers(len(spec.layers)):
             layer = spec.layers[index]
             source, rope = layer.attention.kv_from, tables[layer.attention.rope]
