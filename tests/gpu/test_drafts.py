@@ -13,7 +13,7 @@ from tests.engine.test_drafts import (
     requests,
 )
 from tests.gpu.accuracy import MODEL, Judge, licence_tokens
-from tests.tiny import prompt, run
+from tests.tiny import prompt, request, run
 
 SMALL = {"device": "cuda", "max_num_batched_tokens": 32, "max_num_seqs": 4, "kv_cache_tokens": 4096}
 
@@ -64,11 +64,17 @@ def test_a_prediction_head_drafts_what_its_reference_does(hybrid):
     assert all(drafts == head_drafts(hybrid, tokens, len(drafts)) for tokens, drafts in seen)
 
 
-@pytest.mark.parametrize("config", [NGRAM, {"model": MODEL, "num_speculative_tokens": 4}], ids=str)
-def test_a_trained_model_stays_accurate_with_drafts(config):
+@pytest.mark.parametrize("drafter", ["injected", "itself"])
+def test_a_trained_model_stays_accurate_with_drafts(drafter):
     judge, text = Judge(MODEL), licence_tokens()
-    engine = judge.engine(speculative_config=config)
+    prompts = [text[:length] for length in (30, 90, 1400)]
+    if drafter == "itself":
+        engine = judge.engine(speculative_config={"model": MODEL, "num_speculative_tokens": 4})
+    else:
+        engine = judge.engine(speculative_config=NGRAM)
+        asked = [request(tokens, 60) for tokens in prompts]
+        engine.speculator.drafter = Knowing(asked, run(judge.engine(), asked), 5)
 
-    judge.check(engine, [text[:length] * 2 + text[:9] for length in (30, 90, 700)], 60)
+    judge.check(engine, prompts, 60)
 
     assert engine.stats.accepted_tokens > 20
