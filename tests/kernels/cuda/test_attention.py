@@ -39,7 +39,11 @@ DAMPED_STEPS = {"every kind": ([(260, 1), (257, 1), (3, 9), (5, 1), (130, 1)], [
 if torch.cuda.is_available():
     DAMPED_STEPS |= STEPS
     HEADS["widest"] = (16, 2, 512, None, 0.0)
-    DAMPED["windowed sinks"] = (16, 2, 64, 128, 0.0, "int8", "attend_or_sink")
+    HEADS["wide, windowed"] = (4, 2, 256, 100, 0.0)
+    HEADS["wide, windowed, no groups"] = (2, 2, 256, 100, 0.0)
+    HEADS["narrow window"] = (3, 3, 128, 5, 0.0)
+    DAMPED["windowed sinks"] = (16, 2, 64, 128, 0.0, None, "attend_or_sink")
+    DAMPED["int8 sinks"] = (16, 2, 64, 128, 0.0, "int8", "attend_or_sink")
     DAMPED["wide, gated"] = (16, 2, 256, None, 0.0, None, "attend_gated")
 
 

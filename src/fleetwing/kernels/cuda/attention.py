@@ -8,10 +8,10 @@ from torch import Tensor
 from fleetwing.kernels.cuda.attention_hopper import attend_tiles_on_hopper
 from fleetwing.kernels.cuda.attention_pieces import attend_pieces
 from fleetwing.kernels.cuda.attention_plan import sections
+from fleetwing.kernels.cuda.attention_sizes import hopper_block, piece_tile, prompt_tile
 from fleetwing.kernels.cuda.attention_tiles import attend_tiles
 from fleetwing.kernels.cuda.card import Card, power_of_two
 from fleetwing.kernels.cuda.quantized import unpack
-from fleetwing.kernels.cuda.tiles import piece_tile, prompt_tile
 from fleetwing.ops.attention import CacheView
 from fleetwing.ops.quantized import Rows
 
@@ -67,10 +67,14 @@ def _attend(
 
     if not view.plain:
         grid, where = (card.multiprocessors,), (sizes.members_at, sizes.tiles_at)
-        usual = scale > 0 and not (spec.window or softcap) and scales is None and q.itemsize == 2
-        if card.gluon and usual and gate is None and dim in (64, 128) and sizes.tile_rows == 128:
-            # Its warps take only tensors, so one that is never read stands in for no sinks.
-            last = (*where, part_weights if sinks is None else sinks, sinks is not None)
+        block = hopper_block(dim)
+        usual = scale > 0 and not softcap and scales is None and q.itemsize == 2
+        # Hopper's kernel looks for a window's edge in a tile's first block of keys alone.
+        fits = sizes.tile_rows == 128 and not (spec.window and 128 // group > block)
+        if card.gluon and usual and fits and dim in (64, 128, 256):
+            # Its warps take only tensors, so those that are never read stand in for absent ones.
+            extras = (part_weights if sinks is None else sinks, out if gate is None else gate)
+            last = (*where, *extras, (spec.window or 0, sinks is not None, damping[2]), block)
             card.launch(attend_tiles_on_hopper, grid, q, values, *common, *last, num_warps=4)
         else:
             tile = prompt_tile(card, sizes.tile_rows, padded_dim, q.itemsize)

@@ -15,7 +15,6 @@ from fleetwing.kernels.cuda.attention_sweep import LOG2_E
 from fleetwing.kernels.cuda.card import wait_for_inputs
 
 ROWS = gl.constexpr(64)  # For each of the two warpgroups that compute.
-BLOCK = gl.constexpr(128)
 STAGES = gl.constexpr(2)
 COPYING = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -95,6 +94,7 @@ def _gather(
 ) -> None:
     q_ring, k_ring, v_ring = rings
     jobs, tiles, members = work
+    BLOCK: gl.constexpr = k_ring[0].shape[1]
     d = gl.arange(0, DIM, gl.SliceLayout(0, COPYING))[None, :]
     keys = gl.arange(0, BLOCK, gl.SliceLayout(1, COPYING))
     use = 0
@@ -133,11 +133,15 @@ def _softmax(
     weight: gl.tensor,
     newest: gl.tensor | None,
     SCALE: gl.constexpr,
+    WINDOW: gl.constexpr = 0,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
     """`newest` is the block's last key that each row may see; None means all."""
     if newest is not None:
-        keys = gl.arange(0, BLOCK, gl.SliceLayout(0, scores.type.layout))
-        scores = gl.where(keys[None, :] <= newest[:, None], scores, float("-inf"))
+        keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+        visible = keys <= newest[:, None]
+        if WINDOW:
+            visible &= keys > newest[:, None] - WINDOW
+        scores = gl.where(visible, scores, float("-inf"))
     new_best = gl.maximum(best, gl.max(scores, 1) * SCALE)
     shares, fade = gl.exp2(scores * SCALE - new_best[:, None]), gl.exp2(best - new_best)
     return shares, fade, new_best, weight * fade + gl.sum(shares, 1)
@@ -175,14 +179,18 @@ def _compute(
     rings: "tuple[Ring, Ring, Ring]",
     work: "Work",
     results: "tuple[gl.tensor, gl.tensor, gl.tensor]",
-    sinks: gl.tensor,
-    SINKS: gl.constexpr,
+    extras: "tuple[gl.tensor, gl.tensor]",
+    KIND: gl.constexpr,
     HALF: gl.constexpr,
     SCALE: gl.constexpr,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     DIM: gl.constexpr,
 ) -> None:
+    WINDOW: gl.constexpr = KIND[0]
+    SINKS: gl.constexpr = KIND[1]
+    GATE_STRIDES: gl.constexpr = KIND[2]
+    BLOCK: gl.constexpr = rings[1][0].shape[1]
     score_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
     out_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 16])
     share_layout: gl.constexpr = gl.DotOperandLayout(0, out_layout, 2)
@@ -191,6 +199,7 @@ def _compute(
     q_ring, k_ring, v_ring = rings
     jobs, tiles, members = work
     out, parts, part_weights = results
+    sinks, gate = extras
     zeros = gl.zeros([ROWS, BLOCK], gl.float32, score_layout)
     use = 0
     for turn in range(_turns(jobs)):
@@ -208,7 +217,8 @@ def _compute(
         )
         _give_back(k_ring, use)
         lowest = gl.full([ROWS], -1e30, gl.float32, by_row)
-        shares, _, best, weight = _softmax(scores, lowest, gl.zeros_like(lowest), newest, SCALE)
+        nothing = gl.zeros_like(lowest)
+        shares, _, best, weight = _softmax(scores, lowest, nothing, newest, SCALE, WINDOW)
         shares = gl.convert_layout(shares.to(out.dtype.element_ty), share_layout)
         state = gl.zeros([ROWS, DIM], gl.float32, out_layout), shares, best, weight
         for block in range(1, whole_blocks):
@@ -236,9 +246,14 @@ def _compute(
             queries.store(result.to(out.dtype.element_ty))
             gl.thread_barrier()
             r = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, COPYING))[:, None]
-            heads = ((offset + r // GROUP) * KV_HEADS + kv_head) * GROUP + r % GROUP
+            tokens, heads = (offset + r // GROUP).to(gl.int64), kv_head * GROUP + r % GROUP
             d = gl.arange(0, DIM, gl.SliceLayout(0, COPYING))[None, :]
-            gl.store(out + heads.to(gl.int64) * DIM + d, queries.load(COPYING), r < count * GROUP)
+            final = queries.load(COPYING)
+            if GATE_STRIDES is not None:
+                places = gate + tokens * GATE_STRIDES[0] + heads * GATE_STRIDES[1] + d
+                gates = gl.load(places, r < count * GROUP, 0.0).to(gl.float32)
+                final = (final.to(gl.float32) / (1 + gl.exp2(gates * -LOG2_E))).to(final.dtype)
+            gl.store(out + (tokens * KV_HEADS * GROUP + heads) * DIM + d, final, r < count * GROUP)
         else:
             own = HALF * ROWS + gl.arange(0, ROWS, by_out_row)
             real = own < count * GROUP
@@ -267,22 +282,25 @@ def attend_tiles_on_hopper(
     members_at: int,
     tiles_at: int,
     sinks: gl.tensor,
-    SINKS: gl.constexpr,
+    gate: gl.tensor,
+    KIND: gl.constexpr,
+    BLOCK: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
+    """KIND is the window or 0, whether there are sinks, and the gate's strides or None."""
     dtype: gl.constexpr = q.dtype.element_ty
     rings = (
-        _make_ring(dtype, 4, ROWS, DIM, 1),
+        _make_ring(dtype, 4 if DIM <= 128 else 2, ROWS, DIM, 1),
         _make_ring(dtype, STAGES, BLOCK, DIM, 2),
         _make_ring(dtype, STAGES, BLOCK, DIM, 2),
     )
     wait_for_inputs(PDL)
     work = gl.load(plan + tiles_at - 1) * KV_HEADS, plan + tiles_at, plan + members_at
-    results = out, parts, part_weights
+    results, extras = (out, parts, part_weights), (sinks, gate)
     gl.warp_specialize(
         [
-            (_compute, (rings, work, results, sinks, SINKS, 0, SCALE, KV_HEADS, GROUP, DIM)),
-            (_compute, (rings, work, results, sinks, SINKS, 1, SCALE, KV_HEADS, GROUP, DIM)),
+            (_compute, (rings, work, results, extras, KIND, 0, SCALE, KV_HEADS, GROUP, DIM)),
+            (_compute, (rings, work, results, extras, KIND, 1, SCALE, KV_HEADS, GROUP, DIM)),
             (
                 _gather,
                 (

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fleetwing.core.cache import CacheSpec
+from fleetwing.kernels.cuda.attention_sizes import tile_rows
 from fleetwing.kernels.cuda.card import Card, ceil_div, power_of_two
 from fleetwing.ops.attention import Layout
 
@@ -40,8 +41,7 @@ class Sections(NamedTuple):
 @lru_cache(maxsize=1024)
 def sections(card: Card, spec: CacheSpec, tokens: int, entries: int, plain: bool) -> Sections:
     group = spec.heads // spec.kv_heads
-    narrow = spec.head_dim <= 128 and spec.dtype in ("bfloat16", "float16")
-    tile_rows = max(128 if narrow else 64 if spec.head_dim <= 256 else 32, power_of_two(group))
+    rows = tile_rows(card, spec)
     # Many short pieces with plain loads read memory 3% faster than a few long, pipelined ones.
     # With few rows, though, merging all those parts costs more.
     programs = power_of_two(entries) * spec.kv_heads
@@ -53,9 +53,9 @@ def sections(card: Card, spec: CacheSpec, tokens: int, entries: int, plain: bool
     tiles_at = size = members_at
     if not plain:
         tiles_at += FIELDS * ceil_div(entries, 4) + FIELDS
-        size = tiles_at + FIELDS * (tokens // (tile_rows // group) + entries + card.multiprocessors)
+        size = tiles_at + FIELDS * (tokens // (rows // group) + entries + card.multiprocessors)
         parts += MAX_PREFIX_SPLITS * entries
-    return Sections(tile_rows, streamed, spare, pieces, parts, members_at, tiles_at, size)
+    return Sections(rows, streamed, spare, pieces, parts, members_at, tiles_at, size)
 
 
 def plan_attention(card: Card, layout: Layout, spec: CacheSpec) -> np.ndarray:
