@@ -17,6 +17,7 @@ PROMPTS = [tiny.prompt(length, length) for length in (3, 19, 45)]
         ("qwen3", {}),  # Whole blocks are replaced.
         ("olmo2", {"eos_token_id": 2}),  # Its own attention block calls our hook.
         ("mixtral", {"num_local_experts": 4}),
+        ("granite_swa", {"sliding_window": 9}),  # Its attention has sinks.
     ],
 )
 def test_a_converted_model_is_captured_and_matches(tmp_path, model_type, changes):

@@ -77,7 +77,7 @@ def gemma4_unified(config: HubConfig, text: DecoderSpec, processor: HubConfig) -
         processor,
         {f"model.embed_vision.{name}": shape for name, shape in own.items()},
         partial(_split, 1, tower["mm_posemb_size"]),
-        lambda tokens, itemsize: tokens * (2 * patch + 8 * hidden) * 4,
+        lambda tokens, itemsize: tokens * (2 * patch + 5 * hidden) * 4,
         bidirectional="vision",
     )
     saved_as = {"model.vision_embedder.": "model.embed_vision."}

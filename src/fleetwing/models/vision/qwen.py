@@ -45,7 +45,7 @@ def qwen3_5(config: HubConfig, text: DecoderSpec, processor: HubConfig) -> Visio
 
     def activations(tokens: int, itemsize: int) -> int:
         """The pixels, and the greater of an MLP and of RoPE, which works in float32."""
-        mlp, rope = (2 * width + 4 * hidden) * itemsize, hidden * (7 * itemsize + 24)
+        mlp, rope = (2 * width + 4 * hidden) * itemsize, hidden * (8 * itemsize + 32)
         return tokens * merge**2 * (int(np.prod(patch)) * itemsize + max(mlp, rope))
 
     return VisionSpec(
