@@ -1,9 +1,9 @@
 """Tokens a second with and without n-gram drafts, on tasks that mostly copy their prompt.
 
-    python scripts/time_drafts.py [MODEL] [--drafts 3 5] [--rounds 3]
+    python scripts/time_drafts.py [MODEL] [--drafts 3] [--rounds 3]
 
-The engines take turns, in this process. A figure is output tokens over the whole time, the
-prompt's included, and the median of the rounds.
+One engine runs in this process, with its drafts on and off in turn. A figure is output tokens over
+the whole time, the prompt's included, and the median of the rounds.
 """
 
 import argparse
@@ -12,6 +12,8 @@ import time
 from collections import defaultdict
 
 from fleetwing import LLM, SamplingParams
+from fleetwing.core.config.speculation import Drafting
+from fleetwing.scheduler.speculator import Speculator
 
 LETTER = (
     "Dear neighbours, the water will be switched off on Tuesday between nine and noon, while the "
@@ -45,39 +47,27 @@ TASKS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--drafts", type=int, nargs="+", default=[3, 5])
+    parser.add_argument("--drafts", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    engines = {
-        count: LLM(
-            args.model,
-            kv_cache_tokens=2048,
-            enable_prefix_caching=False,
-            speculative_config={"method": "ngram", "num_speculative_tokens": count}
-            if count
-            else None,
-        )
-        for count in [0, *args.drafts]
-    }
-    greedy = SamplingParams(temperature=0, max_tokens=128)
+    config = {"method": "ngram", "num_speculative_tokens": args.drafts}
+    llm = LLM(args.model, enable_prefix_caching=False, speculative_config=config)
+    engine, greedy = llm._running(), SamplingParams(temperature=0, max_tokens=128)
     for name, task in TASKS.items():
-        rates, replies, accepted = defaultdict(list), {}, {}
-        for _ in range(args.rounds + 1):  # The first records the steps.
-            for count, llm in engines.items():
-                before, start = llm.stats, time.perf_counter()
-                (result,) = llm.chat([{"role": "user", "content": task}], greedy, use_tqdm=False)
-                replies[count] = result.outputs[0].token_ids
-                rates[count].append(len(replies[count]) / (time.perf_counter() - start))
-                right = llm.stats.accepted_tokens - before.accepted_tokens
-                accepted[count] = f"{right} of {llm.stats.drafted_tokens - before.drafted_tokens}"
-        plain = statistics.median(rates[0][1:])
-        for count in engines:
-            rate = statistics.median(rates[count][1:])
-            same = "the same" if replies[count] == replies[0] else "other"
-            print(
-                f"{name}, {count} drafts: {rate:.1f} tokens/s ({rate / plain:.2f} times), "
-                f"{accepted[count]} accepted, {len(replies[count])} tokens, {same} output"
-            )
+        rates, replies = defaultdict(list), set()
+        for drafting in [True, False] * (args.rounds + 1):  # The first round records the steps.
+            score = Speculator(Drafting(**config), engine.capacity)
+            engine.speculator, start = score if drafting else None, time.perf_counter()
+            (result,) = llm.chat([{"role": "user", "content": task}], greedy, use_tqdm=False)
+            replies.add(reply := tuple(result.outputs[0].token_ids))
+            rates[drafting].append(len(reply) / (time.perf_counter() - start))
+            if drafting:
+                accepted = f"{score.accepted} of {score.drafted} drafts accepted"
+        plain, drafted = (statistics.median(rates[drafting][1:]) for drafting in (False, True))
+        print(
+            f"{name}: {plain:.1f} tokens/s without, {drafted:.1f} with ({drafted / plain:.2f} "
+            f"times); {accepted}; {len(reply)} tokens; {len(replies)} distinct replies"
+        )
 
 
 if __name__ == "__main__":

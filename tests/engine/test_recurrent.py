@@ -78,6 +78,17 @@ def test_old_snapshots_make_way_for_new_ones(model):
     assert [r.cached for r in model.check(engine, [prompts[-1], prompts[0]], 2)] == [22, 0]
 
 
+def test_a_full_pool_keeps_both_a_long_reply_s_latest_snapshots_and_other_chats(model):
+    engine = model.engine(max_num_seqs=1)
+    others = [prompt(12, seed) for seed in range(1, engine.capacity.states)]
+    model.check(engine, others, 1)
+    reply = model.check(engine, [prompt(10)], 500)[0].tokens
+
+    results = model.check(engine, [prompt(10) + reply[:450] + [5], [*others[-1], 5]], 1)
+
+    assert results[0].cached >= 0.9 * 460 and results[1].cached == 12
+
+
 def test_nothing_is_reused_across_salts_or_with_caching_off(model):
     salted = [request(prompt(40), 2, cache_salt=salt) for salt in "aba"]
     engine, off = model.engine(), model.engine(enable_prefix_caching=False)

@@ -8,11 +8,14 @@ and, in a model with recurrent layers, if it ends with a node that has a snapsho
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
 from fleetwing.scheduler.pool import Pool
+
+UNLIKELY_SHARE = 1 / 3
 
 
 def common_length(a: np.ndarray, b: np.ndarray) -> int:
@@ -39,7 +42,8 @@ class Match(NamedTuple):
 class PrefixTree:
     def __init__(self, pools: list[Pool], page_size: int, states: Pool | None = None) -> None:
         self.pools, self._states = pools, states
-        self._snapshots: OrderedDict[int, Node] = OrderedDict()  # The next to be evicted first.
+        self._snapshots: OrderedDict[int, Node] = OrderedDict()  # Least recently used first.
+        self._unlikely: dict[int, None] = {}  # Those that were only taken on the way, oldest first.
         self.page_size = page_size
         self._roots: dict[str, Node] = {}  # One for each salt.
         self._clock = 0
@@ -82,25 +86,26 @@ class PrefixTree:
         node.children[leaf.keys[:size].tobytes()] = leaf
 
     def insert_state(self, salt: str, keys: np.ndarray, slot: int, likely: bool) -> None:
-        """Keep a snapshot after `keys`, which were just inserted. Unlikely ones go first."""
+        """Keep a snapshot after `keys`, which were just inserted."""
         assert self._states
         *_, (node, count) = self._descend(salt, keys)
         self._split(node, count)
         if not node.state:
-            node.state, self._snapshots[slot] = slot, node
+            node.state, self._snapshots[slot], self._unlikely[slot] = slot, node, None
             self._states.keep(np.array([slot]))
-        elif not likely:
-            return
-        self._snapshots.move_to_end(node.state, last=likely)
+        if likely:
+            self.touch(node.state)
 
     def touch(self, slot: int) -> None:
         self._snapshots.move_to_end(slot)
+        self._unlikely.pop(slot, None)
 
     def evict_state(self) -> None:
-        """Free one idle snapshot, of which there must be some."""
+        """Free the oldest idle snapshot. Unlikely ones go first, once they have had their share."""
         assert self._states
-        users = self._states.users
-        self._forget_state(next(node for slot, node in self._snapshots.items() if not users[slot]))
+        crowding = len(self._unlikely) > UNLIKELY_SHARE * len(self._snapshots)
+        slots = chain(self._unlikely if crowding else (), self._snapshots)
+        self._forget_state(self._snapshots[next(s for s in slots if not self._states.users[s])])
 
     def evict(self, group: int, count: int) -> None:
         """Free up to `count` idle pages of a group: the least recently used, deepest first."""
@@ -173,6 +178,7 @@ class PrefixTree:
     def _forget_state(self, node: Node) -> None:
         if node.state and self._states:
             del self._snapshots[node.state]
+            self._unlikely.pop(node.state, None)
             self._states.forget(np.array([node.state]))
             node.state = 0
 
