@@ -2,7 +2,7 @@ import pytest
 
 from fleetwing.core.errors import ConfigError
 from fleetwing.runner.sampler import scratch_bytes
-from tests import tiny
+from tests import hybrids, tiny
 
 TOKEN_BYTES = 3 * 2 * 2 * 16 * 4  # Layers, keys and values, heads, their size, float32.
 
@@ -21,6 +21,28 @@ def test_the_longest_context_that_fits_is_served_and_announced(tiny_llama, caplo
     assert (engine.info.max_model_len, engine.info.kv_cache_tokens) == (300, 300)
     assert "1,024 tokens, but only 300 fit" in caplog.text
     tiny_llama.check(engine, [tiny.prompt(290, seed) for seed in range(2)], 10)
+
+
+@pytest.mark.parametrize(("wanted", "served"), [(None, 600), (700, 700)])
+def test_windowed_pools_give_way_to_a_long_context(tmp_path, wanted, served):
+    kinds = ["sliding_attention", "sliding_attention", "full_attention"]
+    model = tiny.build(tmp_path, "gemma3_text", layer_types=kinds, sliding_window=40)
+    length = {"max_model_len": wanted} if wanted else {}
+    engine = engine_with_room_for(model, 300, max_num_batched_tokens=24, **length)
+
+    assert engine.info.max_model_len == served
+    model.check(engine, [tiny.prompt(served - 10, seed) for seed in range(2)], 10)
+    model.check(engine, [tiny.prompt(50, seed) for seed in range(4)], 60)
+
+
+def test_recurrent_states_share_the_room_and_bound_the_batch(tmp_path):
+    model = hybrids.build(tmp_path, "qwen3_5")
+    engine = engine_with_room_for(model, 130)
+    state_bytes = 2 * 4 * (4 * 16 * 16 + 3 * 128)  # Layers, float32, matrices and inputs.
+
+    states, tokens = engine.capacity.states, engine.info.kv_cache_tokens
+    assert states == 3 and 180 < tokens <= 393 - (states + 1) * state_bytes * 3 / TOKEN_BYTES
+    model.check(engine, [tiny.prompt(9, seed) for seed in range(4)], 10)
 
 
 def test_a_named_context_that_does_not_fit_is_refused(tiny_llama):

@@ -18,6 +18,7 @@ class CachePlanner:
     limits: Capacity  # Without pools, and with the longest context that is wanted.
     state_bytes: int = 0  # Of one slot, in all recurrent layers.
     draft_bytes: dict[CacheSpec, int] = field(default_factory=dict)  # More for a group's slots.
+    window_tokens: int | None = None  # Beside a full pool, the most that a windowed one holds.
 
     def capacity(self, tokens: int, states: int) -> Capacity:
         return replace(self.limits, pools=self.pools(tokens), states=states)
@@ -37,6 +38,7 @@ class CachePlanner:
                 # What running requests can hold, and as much again for the prefix cache.
                 each = spec.window + RUN + 2 * limits.page_size
                 size = min(size, 2 * (limits.rows * each + limits.depth * limits.step_tokens))
+                size = min(size, max(self.window_tokens or size, each + limits.step_tokens))
             pools.append(PoolSpec(-(-size // limits.page_size), spec.window))
         return tuple(pools)
 
@@ -52,6 +54,19 @@ class CachePlanner:
         """The most tokens that fit, up to twice what running requests could ever hold."""
         most = 2 * self.limits.rows * self.limits.max_length
         return bisect.bisect_right(range(1, most + 1), budget, key=self.bytes)
+
+    def shrunk_windows(self, budget: int, length_is_fixed: bool) -> int | None:
+        """If one whole context does not fit, windowed pools give way to full ones: as far as a
+        length that was asked for needs, and otherwise by up to half."""
+        length, tokens = self.limits.max_length, self.tokens_within(budget)
+        if tokens >= length:
+            return None
+
+        def needed(size: int) -> int:
+            return replace(self, window_tokens=size).bytes(length)
+
+        fitting = bisect.bisect_right(range(1, tokens + 1), budget, key=needed)
+        return max(fitting, 0 if length_is_fixed else tokens // 2, 1)
 
     def plan(self, budget: int, tokens: int, states: int, length_is_fixed: bool) -> Capacity:
         """Pools for `tokens`, and the longest context that any one request can then be promised."""

@@ -89,8 +89,12 @@ def start_runner(
     room = budget - weights - working
     states = min(everyones(_default_states(config, planner, runner, room))) if recurrent else 0
     room -= (states + 1) * planner.state_bytes
+    length_is_fixed = config.model.max_model_len is not None
+    if not config.cache.kv_cache_tokens:
+        sizes = everyones(planner.shrunk_windows(room, length_is_fixed))
+        planner = replace(planner, window_tokens=min(filter(None, sizes), default=None))
     tokens = min(everyones(config.cache.kv_cache_tokens or _default_tokens(planner, runner, room)))
-    capacity = planner.plan(room, tokens, states, config.model.max_model_len is not None)
+    capacity = planner.plan(room, tokens, states, length_is_fixed)
     with _timed(seconds, "cache"):
         runner.allocate_cache(capacity)
     if not config.device.enforce_eager:
