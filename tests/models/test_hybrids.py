@@ -150,14 +150,16 @@ def test_a_state_dict_loads_and_updates(built, tmp_path, name):
         assert_matches(llm, model)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "gemma4_small"])
+@pytest.mark.parametrize(
+    ("name", "changes"), [("qwen3_5", {}), ("gemma4_small", {"global_head_dim": 16})]
+)
 @torch.no_grad()
-def test_quantized_weights_and_cache_match_their_rounded_values(built, name):
+def test_quantized_weights_and_cache_match_their_rounded_values(tmp_path, name, changes):
     def attention(module, q, k, v, *args, **options):
         k, v = (dense(quantize(x, "int8")) for x in (k, v))
         return sdpa_attention_forward(module, q, k, v, *args, **options)
 
-    model = copy.deepcopy(built(name))
+    model = hybrids.build(tmp_path, name, **changes)
     config = Config.from_options(model.folder, dtype="float32").model
     targets = load_model(config, torch.device("cpu"), 2**30, "int8").source.weights.targets
     rounded = [key for key, target in targets.items() if isinstance(target.matrix, Quantized)]
