@@ -35,10 +35,10 @@ class Case:
     """Random inputs for `gated_delta`. Padding holds NaN, as does each slot that no run reads."""
 
     def __init__(self, spec, runs, device="cpu", padding=3, plain=False):
-        generator = torch.Generator(device).manual_seed(0)
+        generator, dtype = torch.Generator().manual_seed(0), getattr(torch, spec.dtype)
 
-        def random(*shape, dtype=getattr(torch, spec.dtype)):
-            return torch.randn(shape, generator=generator, device=device).to(dtype)
+        def random(*shape, dtype=dtype):
+            return torch.randn(shape, generator=generator).to(device, dtype)
 
         self.step = lambda: step(spec, runs, device, padding, plain)
         self.tokens, heads = sum(count for count, _, _ in runs), spec.value_heads

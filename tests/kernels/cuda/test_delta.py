@@ -58,11 +58,25 @@ def test_one_key_over_and_over_is_stable(card, dtype, make):
 
 @pytest.mark.usefixtures("sixteen_bits")
 def test_weak_decays_count_after_overwhelming_ones(card, dtype, make):
-    case = make(SMALL, [(100, 1, {-1: 1})])
+    case = make(SMALL, [(100, 0, {-1: 1})])
+    # Queries are keys, or a token that forgets all would read the rounding of their product.
+    for rows in (case.x, case.weights.conv):
+        rows[:, :32] = rows[:, 32:64]
     case.weights.log_rates.fill_(4)
     case.gates[:100, 1] = torch.where(torch.arange(100) % 64 < 20, 3000, -7)
 
     case.check(twins(card), CHUNKED[dtype])
+
+
+@pytest.mark.usefixtures("sixteen_bits")
+def test_values_may_be_beyond_float16(card, dtype, make):
+    case = make(SMALL, [(20, 0, {-1: 1})])
+    case.x[:, 64:80] *= 1000
+    case.weights.conv[:, 64:] *= 200
+
+    case.check(twins(card), CHUNKED[dtype])
+
+    assert case.results({})[1][1].abs().max() > torch.finfo(torch.float16).max
 
 
 @pytest.mark.usefixtures("sixteen_bits")

@@ -15,31 +15,14 @@ from fleetwing.kernels.cuda.delta_tokens import delta_tokens
 from fleetwing.ops.delta import DeltaWeights
 from fleetwing.ops.recurrent import State, StateView
 
-TUNE = dict(
-    tw=4,
-    tg=16,
-    tr=None,
-    cr=32,
-    cw=4,
-    cg=16,
-    sg=3,
-    sr=None,
-    st=3,
-    vd=True,
-    rows=64,
-    sw=4,
-    scg=2,
-    scr=None,
-    fr=32,
-    fg=16,
-    only=None,
-)
+BLOCKS = 2  # That a chunk is cut into, for the stages that multiply no matrices.
+SCAN_SPARE_BYTES = 24_000  # Of shared memory, beside the chunks that the scan has in flight.
 
 
 def gated_delta(
     card: Card, x: Tensor, gates: Tensor, weights: DeltaWeights, state: State, view: StateView
 ) -> Tensor:
-    spec, tokens, plan, t = view.spec, len(x), view.plan, TUNE
+    spec, tokens, plan = view.spec, len(x), view.plan
     sizes, heads = sections(spec, tokens, view.max_runs, view.plain), spec.value_heads
     conv, log_rates, step_bias, norm, eps = weights
     stride, gate_stride = x.stride(0), gates.stride(0)
@@ -48,68 +31,54 @@ def gated_delta(
     padded, chunks = max(key, value), plan[sizes.chunks_at :]
     out = x.new_empty(tokens, heads * spec.value_dim)
 
-    def grid(works: int, each: int) -> tuple[int]:
-        """Programs share the work that a step really has, so few are ever idle."""
-        return (min(works, each * card.multiprocessors),)
-
-    def launch(kernel, *args, **options):
-        if not t["only"] or t["only"] in kernel.__name__:
-            card.launch(kernel, *args, **options)
+    def grid(most: int, each: int) -> tuple[int]:
+        """Programs share out the work that a step really has, which may be far below the most."""
+        return (min(most, each * card.multiprocessors),)
 
     if sizes.chunks:
         qkv = x.new_empty(2 * spec.key_heads + heads, tokens, padded, dtype=torch.float16)
-        mixes = x.new_empty(heads, tokens, 2, CHUNK, dtype=torch.float16)
+        mixes = qkv.new_empty(heads, tokens, 2, CHUNK)
         fades = x.new_empty(sizes.chunks, heads, 2, CHUNK, dtype=torch.float32)
-        launch(
+        card.launch(
             delta_convolve,
-            grid(sizes.chunks * len(qkv) * CHUNK // t["cr"], t["cg"]),
-            *(x, conv, state.inputs, qkv, chunks, tokens, stride, *shape, padded, CHUNK // t["cr"]),
-            num_warps=t["cw"],
+            grid(sizes.chunks * len(qkv) * BLOCKS, 16),
+            *(x, conv, state.inputs, qkv, chunks, tokens, stride, *shape, padded, BLOCKS),
         )
-        launch(
+        card.launch(
             delta_solve,
-            grid(sizes.chunks * heads, t["sg"]),
+            grid(sizes.chunks * heads, 2),
             *(gates, log_rates, step_bias, qkv, mixes, fades, chunks, tokens, gate_stride),
             *(spec.key_heads, heads, padded, key),
             num_stages=1,
-            maxnreg=t["sr"],
         )
-        rows = min(value, t["rows"] if card.hopper else 32)
-        stage_bytes = 2 * CHUNK * (2 * key + rows + 2 * CHUNK)
-        stages = min((card.shared_bytes - 24_000) // stage_bytes + (not card.hopper), t["st"])
-        launch(
+        rows, stages = _scan_tile(card, key, value)
+        card.launch(
             delta_scan,
-            grid(sizes.long_runs * heads * ceil_div(spec.value_dim, rows), t["scg"]),
+            grid(sizes.long_runs * heads * ceil_div(spec.value_dim, rows), 2),
             *(x, qkv, mixes, fades, *state, out, plan[sizes.long_at :], tokens, stride, *shape),
-            *(padded, key, rows, max(stages, 1), t["vd"]),
-            num_warps=t["sw"],
-            maxnreg=t["scr"],
+            *(padded, key, rows, stages),
         )
-    launch(
+    # A scan of few runs leaves most of the card free, so the short runs go beside it.
+    card.launch(
         delta_tokens,
-        grid(view.max_runs * heads, t["tg"]),
+        grid(view.max_runs * heads, 16),
         *(x, gates, conv, log_rates, step_bias, norm, *state, out, plan, plan[sizes.saves_at :]),
         *(stride, gate_stride, eps, *shape, key, value, sizes.chunks > 0),
-        num_warps=t["tw"],
         num_stages=1,
-        maxnreg=t["tr"],
     )
     if sizes.chunks:
-        launch(
+        card.launch(
             delta_finish,
-            grid(sizes.chunks * heads * CHUNK // t["fr"], t["fg"]),
-            *(
-                x,
-                norm,
-                out,
-                chunks,
-                stride,
-                eps,
-                conv.shape[1],
-                heads,
-                spec.value_dim,
-                value,
-                CHUNK // t["fr"],
-            ),
+            grid(sizes.chunks * heads * BLOCKS, 16),
+            *(x, norm, out, chunks, stride, eps, conv.shape[1], heads, spec.value_dim, value),
+            BLOCKS,
         )
     return out
+
+
+def _scan_tile(card: Card, key: int, value: int) -> tuple[int, int]:
+    """Rows of a matrix for each program, and the depth of its pipeline."""
+    rows = min(value, 64 if card.hopper else 32)  # Older cards hold more operands in registers.
+    chunk_bytes = 2 * CHUNK * (2 * key + rows + 2 * CHUNK)
+    held = (card.shared_bytes - SCAN_SPARE_BYTES) // chunk_bytes
+    return rows, max(min(held + (not card.hopper), 3), 1)

@@ -176,7 +176,8 @@ def _save_inputs(
         token = end - (TAPS - 1) + tap
         kept = ((source * HEADS + head) * (TAPS - 1) + end - first + tap) * WIDTH + part * KEY_DIM
         place = tl.where(token >= first, x + token * STRIDE + part * KEYS + within, inputs + kept)
-        row = tl.load(place + i, wanted & ((token >= first) | (source > 0)), 0.0)
+        exists = (token >= first) | (source > 0)
+        row = tl.load(place + i, wanted & exists, 0.0, cache_modifier=".cg")
         tl.debug_barrier()
         kept = ((slot * HEADS + head) * (TAPS - 1) + tap) * WIDTH + part * KEY_DIM
         tl.store(inputs + kept + i, row, wanted)
@@ -203,7 +204,6 @@ def delta_scan(
     PADDED_KEY: tl.constexpr,
     ROWS: tl.constexpr,
     STAGES: tl.constexpr,
-    V_DOT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Takes ROWS rows of a head's matrix through a run, and leaves in `out` what the tokens read.
@@ -211,25 +211,23 @@ def delta_scan(
     Tokens are columns here, so that each product's left side is a result still in registers.
     """
     BLOCKS: tl.constexpr = (VALUE_DIM + ROWS - 1) // ROWS
+    SLOT: tl.constexpr = HEADS * VALUE_DIM * KEY_DIM
     works, c, i = tl.load(runs) * (HEADS * BLOCKS), tl.arange(0, CHUNK), tl.arange(0, PADDED_KEY)
-    _wait_unless_idle(works, PDL)
     for work in range(tl.program_id(0), works, tl.num_programs(0)):
         run = runs + 1 + work // (HEADS * BLOCKS) * (3 + 2 * STRETCHES)
-        head, j = (
-            tl.cast(work // BLOCKS % HEADS, tl.int64),
-            work % BLOCKS * ROWS + tl.arange(0, ROWS),
-        )
+        head = tl.cast(work // BLOCKS % HEADS, tl.int64)
+        j = work % BLOCKS * ROWS + tl.arange(0, ROWS)
         start, source = tl.load(run), tl.load(run + 1)
         cells = matrices + (head * VALUE_DIM + j[:, None]) * KEY_DIM + i[None, :]
         inside = (j < VALUE_DIM)[:, None] & (i < KEY_DIM)[None, :]
-        matrix = tl.load(
-            cells + source.to(tl.int64) * (HEADS * VALUE_DIM * KEY_DIM), inside & (source > 0), 0.0
-        ) * (1 / HEADROOM)
-        if work % BLOCKS == 0:
+        matrix = tl.load(cells + source.to(tl.int64) * SLOT, inside & (source > 0), 0.0)
+        matrix *= 1 / HEADROOM
+        if work % BLOCKS == 0:  # Before the wait: `delta_convolve`, which read them, has ended.
             _save_inputs(
                 x, inputs, run, head, STRIDE, TAPS, KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM, PADDED
             )
         tl.debug_barrier()  # A save may overwrite what another thread has just read.
+        wait_for_inputs(PDL)
         queries = qkv + head // (HEADS // KEY_HEADS) * tokens * PADDED
         keys = queries + tl.cast(tokens, tl.int64) * (KEY_HEADS * PADDED)
         values = qkv + (2 * KEY_HEADS + head) * tokens * PADDED
@@ -250,14 +248,10 @@ def delta_scan(
                 whole = tl.load(fade + CHUNK - 1)
 
                 before = matrix.to(tl.float16)
-                if V_DOT:
-                    added = tl.dot(v.T, solution.T)
-                    added = tl.dot((tl.dot(before, k.T) * -since).to(tl.float16), solution.T, added)
-                    read = tl.dot(before, q.T) * since
-                else:
-                    errors = v.T.to(tl.float32) - tl.dot(before, k.T) * since
-                    read = tl.dot(before, q.T) * since
-                    added = tl.dot(errors.to(tl.float16), solution.T)
+                # Multiplying the values apart is faster than getting them into registers.
+                added = tl.dot(v.T, solution.T)
+                added = tl.dot((tl.dot(before, k.T) * -since).to(tl.float16), solution.T, added)
+                read = tl.dot(before, q.T) * since
                 matrix = tl.dot((added * until).to(tl.float16), k, matrix * whole)
                 read = tl.dot(added.to(tl.float16), reading.T, read) * (HEADROOM * KEY_DIM**-0.5)
                 place = out + (token.to(tl.int64) * HEADS + head) * VALUE_DIM + j[None, :]
@@ -265,11 +259,9 @@ def delta_scan(
             own_fades += tl.cdiv(end - start, CHUNK) * (HEADS * 2 * CHUNK)
             start = end
             if slot > 0:
-                tl.store(
-                    cells + slot.to(tl.int64) * (HEADS * VALUE_DIM * KEY_DIM),
-                    matrix * HEADROOM,
-                    inside,
-                )
+                tl.store(cells + slot.to(tl.int64) * SLOT, matrix * HEADROOM, inside)
+    if tl.program_id(0) == 0:  # Even if it was idle.
+        wait_for_inputs(PDL)
 
 
 @triton.jit(do_not_specialize_on_alignment=["chunks"])

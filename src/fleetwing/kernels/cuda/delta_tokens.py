@@ -30,6 +30,32 @@ def _rows(first: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr, STRIDE: tl.con
 
 
 @triton.jit
+def _fetch(
+    x: tl.tensor,
+    gates: tl.tensor,
+    saves: tl.tensor,
+    token: tl.tensor,
+    places: tl.tuple,
+    masks: tl.tuple,
+    STRIDE: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+) -> tl.tuple:
+    """What one head needs of one token. It skips the L1 cache, as there may have been no wait."""
+    q_at, k_at, v_at = places
+    in_key, in_value = masks
+    row, gate = x + token.to(tl.int64) * STRIDE, gates + token.to(tl.int64) * GATE_STRIDE
+    q = tl.load(row + q_at, in_key, 0.0, cache_modifier=".cg")
+    k = tl.load(row + k_at, in_key, 0.0, cache_modifier=".cg")
+    v = tl.load(row + v_at, in_value, 0.0, cache_modifier=".cg")
+    z = tl.load(row + HEADS * VALUE_DIM + v_at, in_value, 0.0, cache_modifier=".cg")
+    strength = tl.load(gate, cache_modifier=".cg")
+    step = tl.load(gate + HEADS, cache_modifier=".cg")
+    return q, k, v, z, strength, step, tl.load(saves + token)
+
+
+@triton.jit
 def _convolve(taps: tl.tuple, past: tl.tuple, new: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
     """The output for input `new`, and the inputs that the next token finds before it."""
     window = past + (new.to(tl.float32),)  # noqa: RUF005
@@ -108,14 +134,26 @@ def delta_tokens(
         if not BESIDE:
             wait_for_inputs(PDL)
 
+        places, masks = (q_at, k_at, v_at), (in_key, in_value)
+        ahead = _fetch(
+            x, gates + head, saves, first, places, masks, STRIDE, GATE_STRIDE, HEADS, VALUE_DIM
+        )
         for token in range(first, first + count):
-            wide = tl.cast(token, tl.int64)
-            row, gate = x + wide * STRIDE, gates + wide * GATE_STRIDE + head
-            q_new, k_new = tl.load(row + q_at, in_key, 0.0), tl.load(row + k_at, in_key, 0.0)
-            v_new = tl.load(row + v_at, in_value, 0.0)
-            z = tl.load(row + HEADS * VALUE_DIM + v_at, in_value, 0.0).to(tl.float32)
-            strength, step = tl.load(gate).to(tl.float32), tl.load(gate + HEADS).to(tl.float32)
-            slot = tl.load(saves + token)
+            q_new, k_new, v_new, z, strength, step, slot = ahead
+            # Now, or these loads would queue behind this token's save.
+            following = tl.minimum(token + 1, first + count - 1)
+            ahead = _fetch(
+                x,
+                gates + head,
+                saves,
+                following,
+                places,
+                masks,
+                STRIDE,
+                GATE_STRIDE,
+                HEADS,
+                VALUE_DIM,
+            )
             q, q_past = _convolve(q_taps, q_past, q_new, TAPS)
             k, k_past = _convolve(k_taps, k_past, k_new, TAPS)
             v, v_past = _convolve(v_taps, v_past, v_new, TAPS)
@@ -123,8 +161,8 @@ def delta_tokens(
             k *= tl.rsqrt(tl.sum(k * k) + L2_EPS)
             q, k = tl.reshape(q, PARTS, LINE)[None, :, :], tl.reshape(k, PARTS, LINE)[None, :, :]
 
-            matrix *= tl.exp(-rate * softplus(step + bias))
-            added = tl.sigmoid(strength) * (v - _times(matrix, k))
+            matrix *= tl.exp(-rate * softplus(step.to(tl.float32) + bias))
+            added = tl.sigmoid(strength.to(tl.float32)) * (v - _times(matrix, k))
             matrix += added[:, None, None] * k
             if slot > 0:
                 kept = slot.to(tl.int64) * HEADS + head
@@ -135,7 +173,9 @@ def delta_tokens(
                     tl.store(place + KEY_DIM + i, k_past[tap], in_key)
                     tl.store(place + 2 * KEY_DIM + j, v_past[tap], in_value)
             read = _times(matrix, q)
-            read *= tl.rsqrt(tl.sum(read * read) / VALUE_DIM + EPS) * scale * silu(z)
-            tl.store(out + (wide * HEADS + head) * VALUE_DIM + j, read, in_value)
+            read *= tl.rsqrt(tl.sum(read * read) / VALUE_DIM + EPS) * scale * silu(z.to(tl.float32))
+            tl.store(
+                out + (tl.cast(token, tl.int64) * HEADS + head) * VALUE_DIM + j, read, in_value
+            )
     if tl.program_id(0) == 0:  # Or this kernel could end before the last one does.
         wait_for_inputs(PDL)

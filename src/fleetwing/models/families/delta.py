@@ -11,7 +11,7 @@ from fleetwing.layers.delta import DeltaSpec
 from fleetwing.models.checkpoint import Codes, Stored, Tensors
 from fleetwing.models.spec import HubConfig
 
-DEFAULTS: HubConfig = {
+DEFAULTS = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
     "linear_key_head_dim": 128,
@@ -22,7 +22,7 @@ _INTERLEAVED = re.compile(r"(.*\.in_proj_)(qkvz|ba)\.weight")
 
 
 def delta_spec(config: HubConfig) -> DeltaSpec:
-    sizes = {key: config.get(key, default) for key, default in DEFAULTS.items()}
+    sizes = {key: (DEFAULTS | config)[key] for key in DEFAULTS}
     for key, size in sizes.items():
         if not isinstance(size, int) or size < 1:
             raise ValueError(f"{key} is {size!r}")
