@@ -15,6 +15,7 @@ from triton.runtime import driver
 from fleetwing.core.config import Config
 from fleetwing.engine.engine import Engine
 from fleetwing.kernels.cuda import Card, twins
+from fleetwing.ops.quantized import quantize
 from fleetwing.platforms import Platform
 from fleetwing.platforms.cuda import CudaPlatform
 
@@ -55,6 +56,10 @@ if __name__ == "__main__":
     common = {"load_format": "dummy", "dtype": "bfloat16", "enforce_eager": True}
     for options in map(json.loads, sys.argv[3:]):
         Engine(Config.from_options(sys.argv[2], max_model_len=64, **common | options), platform)
+    # Products that those engines are too small or too regular to reach.
+    for tokens, inputs in (200, 1024), (8, 72):
+        x = torch.ones(tokens, inputs, dtype=torch.bfloat16)
+        platform.ops["linear"](x, quantize(x.new_ones(256, inputs), "fp8"), gate="silu")
     for kernel in set(platform.kernels):
         assert kernel.asm["cubin"]
         assert kernel.metadata.shared <= platform.card.shared_bytes, kernel.name

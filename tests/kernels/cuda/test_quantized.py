@@ -31,6 +31,13 @@ def test_linear(card, random, dtype, format, tokens):
     assert_close(got, want)
 
 
+def test_one_token_takes_long_rows_of_nibbles_in_turns(card, random):
+    inputs = 4480
+    weight = quantize(random(21, inputs, std=inputs**-0.5), "int4", 64)
+
+    assert_close(*both(card, "linear", random(1, inputs), weight, residual=random(1, 21)))
+
+
 @formats
 @pytest.mark.parametrize("tokens", [1, 21])
 def test_experts(card, random, format, tokens):

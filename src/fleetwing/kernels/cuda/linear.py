@@ -1,5 +1,6 @@
 """The matrix product. With few tokens it is bound by reading the weights, and our kernels do that
-faster than cuBLAS, with their neighbours fused in. With many, cuBLAS takes over."""
+faster than cuBLAS, with their neighbours fused in. With many, cuBLAS takes over, unless fusing
+saves a pass over the result."""
 
 import torch
 import triton
@@ -11,15 +12,16 @@ from fleetwing.kernels.cuda.card import (
     Card,
     ceil_div,
     is_last_to_arrive,
-    power_of_two,
     wait_for_inputs,
 )
 from fleetwing.kernels.cuda.linear_hopper import few_tokens_on_hopper
 from fleetwing.kernels.cuda.linear_many import linear_many
+from fleetwing.kernels.cuda.linear_many_hopper import launch_many
+from fleetwing.kernels.cuda.nibbles import nibble_product
 from fleetwing.kernels.cuda.norm import rms_norm, to_fp8
 from fleetwing.kernels.cuda.products import tile_product, vector_product, weight_rows
 from fleetwing.kernels.cuda.quantized import unpack
-from fleetwing.kernels.cuda.tiles import Tile, linear_tile, quantized_tile, vector_tile
+from fleetwing.kernels.cuda.tiles import Tile, choose_tile
 from fleetwing.ops.norm import Norm
 from fleetwing.ops.quantized import Rows
 
@@ -65,9 +67,14 @@ def _one_token(
     PDL: tl.constexpr,
 ) -> None:
     rows, outputs = weight_rows(tl.program_id(0), OUTPUTS, ROWS, GATE)
-    y = vector_product(
-        x, weight, scales, zeros, GROUP, rows, norm_weight, EPS, OFFSET, INPUTS, BLOCK, PDL
-    )
+    if zeros is not None and GROUP >= 32 and BLOCK > 1024:  # Enough runs for several warps.
+        y = nibble_product(
+            x, weight, scales, zeros, GROUP, rows, norm_weight, EPS, OFFSET, INPUTS, BLOCK, PDL
+        )
+    else:
+        y = vector_product(
+            x, weight, scales, zeros, GROUP, rows, norm_weight, EPS, OFFSET, INPUTS, BLOCK, PDL
+        )
     places = outputs[None, :]
     _finish(y[None, :], bias, residual, out, rows, places, places < OUTPUTS, GATE)
 
@@ -129,23 +136,31 @@ def linear(
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    x, matrix = x.contiguous(), unpack(card, weight)
-    count, (rows, inputs), plain = len(x), weight.shape, isinstance(weight, Tensor)
-    if count == 1:
-        tile: Tile | None = vector_tile(rows, inputs, plain)
-    elif isinstance(weight, Tensor):
-        tile = linear_tile(card, power_of_two(count), rows, inputs, x.itemsize)
-    else:
-        tile = quantized_tile(card, power_of_two(count), weight, x.itemsize)
-    if tile is None:
-        return linear_many(card, x, weight, bias, norm, gate, residual, out)
+    tile = choose_tile(card, len(x), weight, x.itemsize, gate is not None)
+    if tile is None or (tile.kernel == "many" and out is not None):
+        return linear_many(card, x.contiguous(), weight, bias, norm, gate, residual, out)
+    return linear_in_tiles(card, tile, x.contiguous(), weight, bias, norm, gate, residual, out)
 
+
+def linear_in_tiles(
+    card: Card,
+    tile: Tile,
+    x: Tensor,
+    weight: Rows,
+    bias: Tensor | None,
+    norm: Norm | None,
+    gate: str | None,
+    residual: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:
+    """`linear`, cut as `tile` says."""
+    count, (rows, inputs), matrix = len(x), weight.shape, unpack(card, weight)
     outputs = rows // 2 if gate else rows
     out = x.new_empty(count, outputs) if out is None else out
     residual = None if residual is None else residual.contiguous()
     common = (bias, residual, out, inputs, outputs, gate)
     tiles = ceil_div(rows, tile.rows) * ceil_div(count, tile.tokens)
-    if count == 1:
+    if tile.tokens == 1:
         sizes = (*(norm or (None, None, None)), tile.rows, tile.block)
         card.launch(_one_token, (tiles,), x, *matrix, *common, *sizes, **tile.options)
         return out
@@ -155,13 +170,21 @@ def linear(
         x, x_scales = to_fp8(card, x, norm)
     elif norm is not None:
         x = rms_norm(card, x, norm)
+    if tile.kernel == "many":
+        launch_many(card, tile, x, x_scales, *matrix[:2], bias, residual, out, gate)
+        return out
+
     partials = None
     if tile.splits > 1:
         partials = x.new_empty(tiles, tile.splits, tile.tokens, tile.rows, dtype=torch.float32)
     grid, sizes = (tiles * tile.splits,), (tile.tokens, tile.rows, tile.block, tile.splits)
     args = (*common, count, partials, card.counters(tiles), *sizes)
-    if tile.fp8 or (card.gluon and plain and inputs % tile.block == 0):
-        operands = (x, x_scales, *matrix[:2])
+    if tile.kernel == "few":
+        values, format = matrix[0], None
+        if not (isinstance(weight, Tensor) or tile.fp8):
+            format = weight.format
+            values = values if format == "int4" else values.view(torch.uint16)
+        operands = (x, x_scales, values, *matrix[1:], format)
         card.launch(few_tokens_on_hopper, grid, *operands, *args, tile.stages, num_warps=tile.warps)
     else:
         card.launch(_few_tokens, grid, x, *matrix, *args, **tile.options)

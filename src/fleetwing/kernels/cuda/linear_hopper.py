@@ -1,6 +1,7 @@
 """`_few_tokens` of linear.py, in Gluon, where weights can fill the pipeline before tokens exist.
 
-Tokens and weights have one type: 16 bits, or fp8 with a scale for each row.
+Tokens and weights have one type: 16 bits, or fp8 with a scale for each row. Or else FORMAT names
+the codes of weights that are decoded to the tokens' type, and each element of `weight` is a pair.
 """
 
 from typing import Any
@@ -12,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from fleetwing.kernels.cuda.activation import activate
 from fleetwing.kernels.cuda.card import is_last_to_arrive, wait_for_inputs
+from fleetwing.kernels.cuda.quantized_hopper import add_decoded, load_groups
 
 
 @gluon.jit
@@ -28,6 +30,23 @@ def _weight_rows(
     else:
         rows = gl.minimum(i // 2, OUTPUTS - 1) + i % 2 * OUTPUTS
     return rows
+
+
+@gluon.constexpr_function
+def _copying(columns: int, bits: int, warps: int) -> Any:
+    """A thread copies 16 bytes."""
+    run = 128 // bits
+    across = min(columns // run, 32)
+    return gl.BlockedLayout([1, run], [32 // across, across], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def _buffers(
+    like: gl.tensor, STAGES: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
+) -> "Any":
+    BITS: gl.constexpr = like.dtype.element_ty.primitive_bitwidth
+    layout: gl.constexpr = gl.NVMMASharedLayout(min(WIDTH * BITS // 8, 128), BITS)
+    return gl.allocate_shared_memory(like.dtype.element_ty, [STAGES, HEIGHT, WIDTH], layout)
 
 
 @gluon.jit
@@ -74,6 +93,9 @@ def few_tokens_on_hopper(
     x_scales: gl.tensor | None,
     weight: gl.tensor,
     scales: gl.tensor | None,
+    zeros: gl.tensor | None,
+    GROUP: gl.constexpr,
+    FORMAT: gl.constexpr,
     bias: gl.tensor | None,
     residual: gl.tensor | None,
     out: gl.tensor,
@@ -94,28 +116,38 @@ def few_tokens_on_hopper(
     TURNS: gl.constexpr = INPUTS // SPLITS // BLOCK
     AHEAD: gl.constexpr = min(STAGES - 1, TURNS)
     BITS: gl.constexpr = x.dtype.element_ty.primitive_bitwidth
-    RUN: gl.constexpr = 128 // BITS  # A thread copies 16 bytes.
-    copying: gl.constexpr = gl.BlockedLayout(
-        [1, RUN], [32 * RUN // BLOCK, BLOCK // RUN], [WARPS, 1], [1, 0]
+    PACK: gl.constexpr = 1 if FORMAT is None else 2
+    copying: gl.constexpr = _copying(BLOCK, BITS, WARPS)
+    reading: gl.constexpr = _copying(
+        BLOCK // PACK, weight.dtype.element_ty.primitive_bitwidth, WARPS
     )
-    shared: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=BITS)
     # The weights go on the left, where Hopper's products want 64 rows.
-    product: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, TOKENS, 2 * RUN])
+    product: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, TOKENS, 256 // BITS])
     storing: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [WARPS, 1], [1, 0])
 
     tiles = gl.cdiv(count, TOKENS)
     tile, split = gl.program_id(0) // SPLITS, gl.program_id(0) % SPLITS
     block, first_token = tile // tiles, tile % tiles * TOKENS
-    i = split * (TURNS * BLOCK) + gl.arange(0, BLOCK, gl.SliceLayout(0, copying))[None, :]
-    rows = _weight_rows(block, OUTPUTS, ROWS, GATE, gl.SliceLayout(1, copying))
-    weights = weight + rows.to(gl.int64)[:, None] * INPUTS + i
+    first = split * (TURNS * BLOCK)
+    rows = _weight_rows(block, OUTPUTS, ROWS, GATE, gl.SliceLayout(1, reading))
+    weights = (
+        weight + rows.to(gl.int64)[:, None] * (INPUTS // PACK) + split * (TURNS * BLOCK // PACK)
+    )
+    weights += gl.arange(0, BLOCK // PACK, gl.SliceLayout(0, reading))[None, :]
     tokens = first_token + gl.arange(0, TOKENS, gl.SliceLayout(1, copying))[:, None]
-    values, real = x + tokens * INPUTS + i, tokens < count
-    weight_buffers = gl.allocate_shared_memory(x.dtype.element_ty, [STAGES, ROWS, BLOCK], shared)
-    value_buffers = gl.allocate_shared_memory(x.dtype.element_ty, [STAGES, TOKENS, BLOCK], shared)
+    values, real = x + tokens * INPUTS + first, tokens < count
+    values += gl.arange(0, BLOCK, gl.SliceLayout(0, copying))[None, :]
+    weight_buffers = _buffers(weight, STAGES, ROWS, BLOCK // PACK)
+    value_buffers = _buffers(x, STAGES, TOKENS, BLOCK)
 
     for early in gl.static_range(AHEAD):
         _fetch(weight_buffers, weights, early, None)
+    scaled = _weight_rows(block, OUTPUTS, ROWS, GATE, gl.SliceLayout(1, product))
+    groups: "Any" = ()  # noqa: UP037
+    if GROUP:
+        groups = load_groups(scales, zeros, GROUP, scaled, first, INPUTS, BLOCK)
+    elif scales is not None:
+        steps = gl.load(scales + scaled)
     wait_for_inputs(PDL)
     for early in gl.static_range(AHEAD):
         _fetch(value_buffers, values, early, real)
@@ -126,17 +158,26 @@ def few_tokens_on_hopper(
         async_copy.wait_group(AHEAD - 1)
         gl.thread_barrier()
         w, v = weight_buffers.index(turn % STAGES), value_buffers.index(turn % STAGES)
-        adding = hopper.warpgroup_mma(w, v.permute((1, 0)), total, is_async=True)
+        if FORMAT is None:
+            adding = hopper.warpgroup_mma(w, v.permute((1, 0)), total, is_async=True)
         if turn + AHEAD < TURNS:
             _fetch(weight_buffers, weights, turn + AHEAD, None)
             _fetch(value_buffers, values, turn + AHEAD, real)
         async_copy.commit_group()
-        total = hopper.warpgroup_mma_wait(0, deps=[adding])
+        if FORMAT is None:
+            total = hopper.warpgroup_mma_wait(0, deps=[adding])
+        else:
+            current = groups
+            if GROUP:
+                following = first + (turn + 1) * BLOCK
+                groups = load_groups(scales, zeros, GROUP, scaled, following, INPUTS, BLOCK)
+            total = add_decoded(total, w, v, current, FORMAT)
 
-    if scales is not None:
-        scaled = _weight_rows(block, OUTPUTS, ROWS, GATE, gl.SliceLayout(1, product))
+    if scales is not None and not GROUP:
+        total *= steps[:, None]
+    if x_scales is not None:
         own = first_token + gl.arange(0, TOKENS, gl.SliceLayout(0, product))
-        total *= gl.load(scales + scaled)[:, None] * gl.load(x_scales + own, own < count)[None, :]
+        total *= gl.load(x_scales + own, own < count)[None, :]
     y = gl.convert_layout(gl.permute(total, (1, 0)), storing)
     if SPLITS == 1:
         _finish(y, bias, residual, out, block, first_token, count, OUTPUTS, GATE)

@@ -66,5 +66,5 @@ def _launch(card: Card, x: Tensor, norm: Norm | None, out: Tensor, scales: Tenso
         _rms_norm,
         (ceil_div(count, rows),),
         *(x, weight, out, scales, count, eps, offset, stride, width, rows, block),
-        num_warps=4 if block <= 2048 else 8,
+        num_warps=4 if block <= 2048 else 8 if block <= 8192 else 16,
     )

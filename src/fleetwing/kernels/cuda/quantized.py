@@ -53,8 +53,10 @@ def _count(codes: tl.tensor) -> tl.tensor:
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Rows of float32 -> 8-bit codes, and [rows, 1] scales: NaN unless a row is finite."""
-    largest = tl.max(tl.abs(x), 1, keep_dims=True) + tl.sum(x * 0, 1, keep_dims=True)
-    scales = largest / (127.0 if dtype == tl.int8 else 448.0)
+    # As integers, magnitudes keep their order, with NaN above all.
+    magnitudes = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    largest = tl.max(magnitudes, 1, keep_dims=True).to(tl.float32, bitcast=True)
+    scales = largest / (127.0 if dtype == tl.int8 else 448.0) + largest * 0
     scales = tl.where(scales < SMALLEST_SCALE, SMALLEST_SCALE, scales)
     x *= 1 / scales
     if dtype == tl.int8:

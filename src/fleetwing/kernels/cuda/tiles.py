@@ -1,12 +1,14 @@
 """How products are cut into programs, from their shapes and the card's properties alone."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
 from fleetwing.kernels.cuda.card import Card, ceil_div, power_of_two
-from fleetwing.ops.quantized import Quantized
+from fleetwing.ops.quantized import Quantized, Rows
+
+MOST_TOKENS = 4096  # Larger steps take the same tiles, since start-up rehearses only one of them.
 
 
 class Tile(NamedTuple):
@@ -17,10 +19,36 @@ class Tile(NamedTuple):
     stages: int = 1
     splits: int = 1  # Programs that share the inputs of one tile.
     fp8: bool = False  # Tokens are rounded to fp8 too.
+    kernel: Literal["plain", "few", "many"] = "plain"  # The others are Hopper's, in Gluon.
 
     @property
     def options(self) -> dict[str, int]:
         return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+def choose_tile(card: Card, count: int, weight: Rows, itemsize: int, gated: bool) -> Tile | None:
+    """For `count` tokens of `itemsize` bytes a number. None leaves the product to cuBLAS."""
+    (rows, inputs), tokens = weight.shape, min(power_of_two(count), MOST_TOKENS)
+    if not isinstance(weight, Quantized):
+        if count == 1:
+            return vector_tile(rows, inputs, True)
+        # cuBLAS multiplies a little faster, but would leave the gate to a pass of its own.
+        if gated and tokens > 1024 and card.gluon and itemsize == 2 and inputs % 8 == 0:
+            return _many_tile(card, tokens, rows, fp8=False)
+        return _plain_tile(card, tokens, rows, inputs, itemsize)
+    if count == 1:
+        if weight.zeros is not None and weight.group >= 32 and inputs > 1024:
+            block = min(power_of_two(inputs), 4096)
+            return Tile(1, 8, block, block // 1024)  # For `nibble_product`.
+        return vector_tile(rows, inputs, False)
+    if tokens > 16 and multiplies_in_fp8(card, weight):
+        return _fp8_tile(card, tokens, rows, inputs) if card.gluon else None
+    if tokens > 256:  # Only now does it pay to decode the whole weight.
+        return None
+    if card.gluon and itemsize == 2 and inputs % 64 == 0 and weight.group >= 16:
+        return _decoding_tile(card, tokens, weight)
+    tile = Tile(min(max(tokens, 16), 64), 64, 128 if itemsize == 2 else 32, 4, 4)
+    return fit(card, _spread(card, tile, rows, inputs, waves=2) if tokens <= 64 else tile, itemsize)
 
 
 def vector_tile(rows: int, inputs: int, plain: bool) -> Tile:
@@ -34,37 +62,61 @@ def vector_tile(rows: int, inputs: int, plain: bool) -> Tile:
 
 
 @lru_cache(maxsize=1024)
-def linear_tile(card: Card, tokens: int, rows: int, inputs: int, itemsize: int) -> Tile | None:
-    """For up to `tokens` tokens, a power of two. None leaves the product to cuBLAS."""
-    if tokens > (256 if card.gluon and inputs % 128 == 0 else 64) or itemsize > 2:
+def _plain_tile(card: Card, tokens: int, rows: int, inputs: int, itemsize: int) -> Tile | None:
+    gluon = card.gluon and inputs % 128 == 0
+    if tokens > (256 if gluon else 64) or itemsize > 2:
         return None
-    tokens = max(tokens, 16)
+    tile = Tile(max(tokens, 16), 64, 128, kernel="few" if gluon else "plain")
     if rows > 128 * card.multiprocessors:  # Several waves of programs.
         if tokens == 256:
             return None
         if tokens == 128:
-            return Tile(tokens, 128, 128, 8, 3)
+            return tile._replace(rows=128, warps=8, stages=3)
         # A short pipeline lets two programs share a multiprocessor.
-        return fit(card, Tile(tokens, 64, 128, 4, 4 if tokens <= 32 else 3), itemsize)
+        return fit(card, tile._replace(stages=4 if tokens <= 32 else 3), itemsize)
     large = rows * inputs >= 1 << 24
-    tile = _spread(card, Tile(tokens, 64, 128, 4, 6 if large else 4), rows, inputs)
+    tile = _spread(card, tile._replace(stages=6 if large else 4), rows, inputs)
     return None if tokens == 256 and (large or tile.tokens == 256) else fit(card, tile, itemsize)
 
 
-def quantized_tile(card: Card, tokens: int, weight: Quantized, itemsize: int) -> Tile | None:
-    """As `linear_tile`. Decoding the whole weight for cuBLAS pays only with many tokens."""
-    rows, inputs = weight.shape
-    if tokens > 16 and multiplies_in_fp8(card, weight):
-        if not card.gluon or inputs % 256 or tokens > 128:
-            return None
-        tile = linear_tile(card, tokens, rows, inputs // 2, 2)  # As many bytes.
-        return tile and tile._replace(block=2 * tile.block, fp8=True)
-    if tokens > 256:
+def _fp8_tile(card: Card, tokens: int, rows: int, inputs: int) -> Tile | None:
+    if tokens > 128:
+        return _many_tile(card, tokens, rows, fp8=True)
+    tile = None if inputs % 256 else _plain_tile(card, tokens, rows, inputs // 2, 2)  # Same bytes.
+    return tile and tile._replace(block=2 * tile.block, fp8=True)
+
+
+def _many_tile(card: Card, tokens: int, rows: int, fp8: bool) -> Tile | None:
+    """Programs work in waves, and the last is seldom full. So either one wave does it all, with the
+    widest tile that nearly fills the card, or there must be several."""
+    waves = tokens // 128 * ceil_div(rows, 256) / card.multiprocessors
+    if tokens > 512 and waves < 3.5:
         return None
-    tile = Tile(min(max(tokens, 16), 64), 64, 128 if itemsize == 2 else 32, 4, 4)
-    if tokens <= 64:
-        tile = _spread(card, tile, rows, inputs, waves=2)
-    return fit(card, tile, itemsize)
+    width, stages = (256, 4) if waves > 0.7 else (128, 6) if waves > 0.35 else (64, 8)
+    return Tile(128, width, 128 if fp8 else 64, 8, stages, fp8=fp8, kernel="many")
+
+
+def _decoding_tile(card: Card, tokens: int, weight: Quantized) -> Tile:
+    """A program decodes and multiplies in turn, so a multiprocessor needs several to stay busy."""
+    rows, inputs = weight.shape
+    nibbles, grouped = weight.zeros is not None, weight.scales.shape[1] > 1
+    wide = rows > 128 * card.multiprocessors
+    if tokens <= 32:
+        tile = Tile(max(tokens, 8), 64, 256 if nibbles else 128, 4, 3 if nibbles else 4)
+    elif tokens == 64:
+        tile = Tile(64, 128, 128, 4, 4) if wide else Tile(64, 64, 256, 4, 2)
+    elif grouped:  # A group's sums take as many registers again.
+        tile = Tile(128, 64, 128, 4, 3)
+    else:
+        tile = Tile(128, 128 if wide else 64, 64, 4, 4)
+    block = min(tile.block, inputs & -inputs, 4 * weight.group if grouped else inputs)
+    programs, splits = ceil_div(rows, tile.rows) * ceil_div(tokens, tile.tokens), 1
+    room = card.multiprocessors * (4 if tokens <= 16 else 2)
+    while splits < 8 and 2 * splits * programs <= room and inputs >= 1024 * splits:
+        if inputs % (2 * splits * block):
+            break
+        splits *= 2
+    return tile._replace(block=block, splits=splits, kernel="few")
 
 
 def multiplies_in_fp8(card: Card, weight: Quantized) -> bool:
@@ -95,41 +147,7 @@ def _spread(card: Card, tile: Tile, rows: int, inputs: int, waves: int = 1) -> T
     return tile
 
 
-def down_tile(width: int) -> Tile:
-    """For one token's last expert product. A program takes these rows of every chosen expert."""
-    return Tile(1, 4, 256) if width <= 1024 else Tile(1, 2, 1024)
-
-
-def expert_tile(card: Card, load: float, itemsize: int, plain: bool) -> Tile:
-    """For experts that get `load` tokens each, on average."""
-    if load <= 8 or itemsize > 2:
-        return fit(card, Tile(16, 64, 128, 4, 4), itemsize)
-    if load <= 16:
-        return fit(card, Tile(32, 64, 128, 4, 4), itemsize)
-    if load <= 32 or not (card.hopper and plain):
-        return fit(card, Tile(64, 128, 64, 4, 4), itemsize)
-    return fit(card, Tile(128, 256, 64, 8, 4), itemsize)
-
-
 def fit(card: Card, tile: Tile, itemsize: int) -> Tile:
     """Shorten the pipeline to what shared memory holds."""
     stage = (tile.tokens + tile.rows) * tile.block * itemsize
     return tile._replace(stages=min(tile.stages, (card.shared_bytes - 4096) // stage))
-
-
-def piece_tile(streamed: bool, rows: int, dim: int, itemsize: int) -> Tile:
-    """For one token's attention. `block` counts keys."""
-    if rows * dim <= 2048:  # One warp can hold it all, and then waits for no other.
-        return Tile(1, rows, 64 // itemsize, 1, 1 if streamed else 5)
-    return Tile(1, rows, max(min(16384 // (dim * itemsize), 64), 16), 4, 3)
-
-
-def prompt_tile(card: Card, rows: int, dim: int, itemsize: int) -> Tile:
-    """For a tile's attention. `block` counts keys."""
-    if itemsize == 4:  # Without tensor cores a product is unrolled, and large ones compile slowly.
-        return Tile(1, rows, 16, 8, 1)
-    block = max(min(8192 // dim, 64), 16)
-    # Looking up the slots takes half of the stages, so five of them hold two blocks.
-    roomy = card.shared_bytes >= (rows + 7 * block) * dim * itemsize
-    warps = 8 if rows * dim >= 16384 else 4
-    return Tile(1, rows, block, warps, 5 if roomy else 3 if dim <= 256 else 1)

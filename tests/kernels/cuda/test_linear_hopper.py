@@ -1,0 +1,90 @@
+"""The Gluon products, which have no interpreter. On a card that claims 6 multiprocessors, small
+matrices reach every kind of tile."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fleetwing.kernels.cuda import twins
+from fleetwing.kernels.cuda.tiles import choose_tile
+from fleetwing.ops.norm import Norm, rms_norm
+from fleetwing.ops.op import REFERENCES
+from fleetwing.ops.quantized import Quantized, dense, quantize
+from tests.kernels.cuda.twin import assert_close, both, widen
+
+
+@pytest.fixture(params=["bfloat16"])
+def dtype(request):
+    return getattr(torch, request.param)
+
+
+@pytest.fixture
+def small(card):
+    if not card.gluon:
+        pytest.skip("needs a Hopper GPU")
+    return replace(card, multiprocessors=6)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"], indirect=True)
+@pytest.mark.parametrize("format", ["int8", "fp8", "int4"])
+def test_every_code_is_decoded_exactly(small, dtype, format):
+    weight = Quantized.empty((256, 128), format, dtype, small.device, 32)
+    codes = weight.values.view(torch.uint8)
+    codes.copy_((torch.arange(256)[:, None] + 37 * torch.arange(codes.shape[1])) % 256)
+    if format == "fp8":
+        codes[codes & 0x7F == 0x7F] = 0  # NaN.
+    weight.scales.copy_(2.0 ** torch.arange(4))
+    if format == "int4":
+        weight.zeros.copy_(torch.arange(1024).view(256, 4) % 17)
+    x = torch.eye(128, dtype=dtype, device=small.device)[::9].contiguous()
+
+    assert choose_tile(small, len(x), weight, 2, False).kernel == "few"
+    assert torch.equal(twins(small)["linear"](x, weight), dense(weight).T[::9])
+
+
+@pytest.mark.parametrize("format", [("int8", None), ("fp8", 64), ("int4", 32)], ids=str)
+@pytest.mark.parametrize("tokens", [3, 50, 201])
+@pytest.mark.parametrize(("rows", "inputs"), [(74, 2048), (902, 576)])
+def test_decoded_weights(small, random, format, tokens, rows, inputs):
+    weight = quantize(random(rows, inputs, std=inputs**-0.5) * random(rows, 1), *format)
+    options = {"gate": "silu", "residual": random(tokens, rows // 2)}
+
+    assert choose_tile(small, tokens, weight, 2, True).kernel == "few"
+    assert_close(*both(small, "linear", random(tokens, inputs), weight, random(rows), **options))
+
+
+@pytest.mark.parametrize(
+    ("format", "tokens", "rows", "inputs", "fused", "width"),
+    [
+        ("fp8", 129, 80, 48, "residual", 64),
+        ("fp8", 200, 208, 1040, "bias+norm+gate", 64),
+        ("fp8", 255, 400, 1040, "bias+residual", 128),
+        ("fp8", 2300, 1200, 1040, "residual", 256),
+        ("fp8", 2300, 1200, 272, "norm+gate", 256),
+        (None, 1100, 1202, 1000, "bias+norm+gate", 256),
+        (None, 4500, 1200, 72, "gate+residual", 256),
+    ],
+)
+def test_many_tokens(small, random, format, tokens, rows, inputs, fused, width):
+    x, weight = random(tokens, inputs), random(rows, inputs, std=inputs**-0.5) * random(rows, 1)
+    x[-2] = torch.nan  # Which must harm no other token.
+    options = {
+        "bias": random(rows),
+        "norm": Norm(random(inputs), 1e-2, 1.0),
+        "gate": "gelu_tanh",
+        "residual": random(tokens, rows // 2 if "gate" in fused else rows),
+    }
+    options = {name: options[name] for name in fused.split("+")}
+    weight = quantize(weight, format) if format else weight
+    tile = choose_tile(small, tokens, weight, 2, "gate" in fused)
+
+    got = twins(small)["linear"](x, weight, **options)
+
+    x, weight, options = widen((x, weight, options))
+    x = rms_norm(x, options.pop("norm")) if "norm" in fused else x
+    want = REFERENCES["linear"](dense(quantize(x, format)) if format else x, weight, **options)
+    assert (tile.kernel, tile.rows) == ("many", width)
+    assert got[-2].isnan().all()
+    others = torch.arange(tokens) != tokens - 2
+    assert_close(got[others], want[others])
