@@ -4,14 +4,22 @@ BIN := $(VENV)/bin
 # Name another interpreter to use an environment that already has everything: make test-gpu PY=python3
 PY ?= $(BIN)/python
 DEV := $(if $(filter $(BIN)/python,$(PY)),$(VENV)/.dev)
+NEWEST ?= $(VENV)/newest
 
-.PHONY: serve test lint test-gpu soak
+.PHONY: serve test test-newest lint test-gpu soak
 
 serve: $(VENV)/.installed
 	$(BIN)/fleetwing serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
 test: lint
 	$(PY) -m pytest --ignore tests/gpu --numprocesses 2 --dist loadfile $(ARGS)
+
+# The tests that lean most on Transformers' own code, on the release that users get.
+test-newest: $(NEWEST)/.installed
+	PYTHONPATH=$(abspath $(NEWEST)) $(PY) -m pytest --numprocesses 2 --dist loadfile \
+		tests/models/test_transformers_path.py tests/models/test_images.py \
+		tests/models/test_processors.py tests/models/test_families.py \
+		tests/text/test_chat.py tests/text/test_tokens.py $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -32,3 +40,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 $(VENV)/.dev: pyproject.toml constraints.txt
 	scripts/setup.sh $(VENV) '.[dev]'
 	touch $@ $(VENV)/.installed
+
+$(NEWEST)/.installed: requirements-newest.txt $(DEV)
+	$(PY) -m pip install --quiet --no-deps --no-compile --upgrade --target $(NEWEST) -r $<
+	touch $@
