@@ -21,6 +21,21 @@ def test_gate_values(card, random):
     assert_close(*both(card, "gate_values", random(3, 1100, std=3), values, "gelu_tanh"))
 
 
+def test_scaled(card, random):
+    assert_close(*both(card, "scaled", random(3, 1100), 73.3))
+
+
+@pytest.mark.parametrize("cap", [0.0, 30.0])
+def test_cap_logits(card, random, cap):
+    logits = random(3, 1100, std=40).float()
+    wanted = logits.clone()
+
+    twins(card)["cap_logits"](logits, 0.7, cap)
+
+    REFERENCES["cap_logits"](wanted, 0.7, cap)
+    assert_close(logits, wanted)
+
+
 @pytest.mark.parametrize(
     ("dim", "rotary", "kind"),
     [
