@@ -31,17 +31,13 @@ def turn(role, *blocks):
 @pytest.mark.parametrize(
     ("path", "fields", "named"),
     [
-        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": -1}}, "budget_tokens"),
-        (MESSAGES, {"tools": [FAN], "tool_choice": {"type": "any", "name": "fan"}}, "name"),
         (MESSAGES, {"tools": [FAN | {"allowed_callers": ["code"]}]}, "allowed_callers"),
-        (MESSAGES, {"tools": [FAN | {"strict": "true"}]}, "strict"),
         (
             MESSAGES,
             {"messages": [turn("user", PICTURE | {"transformations": {"crop": 1}})]},
             "transformations",
         ),
         (CHAT, {"thinking_token_budget": -1}, "thinking_token_budget"),
-        (RESPONSES, {"text": {"format": {"schema": SCHEMA}}}, "text.format.schema"),
         (
             RESPONSES,
             {"tools": [{"type": "function", "name": "fan", "allowed_callers": ["programmatic"]}]},
@@ -61,6 +57,22 @@ def test_a_budget_that_could_be_passed_becomes_a_grammar(scripted, budget):
         sent(scripted, CHAT, thinking_token_budget=budget, max_tokens=500),
     ):
         assert "{0,123}" in request.grammar if budget < 500 else request.grammar is None
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "constrained"),
+    [
+        (MESSAGES, {"thinking": {"type": "enabled", "budget_tokens": -1}}, False),
+        (MESSAGES, {"tools": [FAN], "tool_choice": {"type": "auto", "name": "fan"}}, False),
+        (MESSAGES, {"tools": [FAN | {"strict": "true"}]}, True),
+        (MESSAGES, {"tools": [FAN | {"strict": "false"}]}, False),
+        (RESPONSES, {"text": {"format": {"type": "text", "schema": SCHEMA}}}, False),
+    ],
+)
+def test_loose_spellings_that_callers_rely_on_keep_their_meaning(
+    scripted, path, fields, constrained
+):
+    assert (sent(scripted, path, **fields).grammar is not None) == constrained
 
 
 def test_a_schema_is_enforced_wherever_it_is_put(scripted):

@@ -137,8 +137,6 @@ def read_tools(tools: Any) -> list[Tool]:
         if not isinstance(schema.get("properties", {}), dict):
             raise _invalid(f"{where}.function.parameters.properties", "an object")
         strict = function.get("strict", tool.get("strict"))  # Some clients put it outside.
-        if not isinstance(strict, bool | None):
-            raise _invalid(f"{where}.function.strict", "true or false")
         callers = function.get("allowed_callers")
         if callers is not None and not (isinstance(callers, list) and "direct" in callers):
             raise _invalid(f"{where}.allowed_callers", 'a list with "direct", as no code runs here')
@@ -148,7 +146,7 @@ def read_tools(tools: Any) -> list[Tool]:
         result[name] = Tool(
             name,
             schema if "type" in schema else schema | {"type": "object"},
-            bool(strict),
+            strict in (True, "true"),
             {"type": "function", "function": shown},
         )
     return list(result.values())

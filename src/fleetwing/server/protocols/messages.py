@@ -11,7 +11,7 @@ from fleetwing.server.bodies import Body
 from fleetwing.server.errors import HttpError
 from fleetwing.server.exchange import Endpoint
 from fleetwing.server.protocols.blocks import Block, BlockAnswer, Events
-from fleetwing.server.protocols.openai_common import TokenCount, format_constraint
+from fleetwing.server.protocols.openai_common import format_constraint
 from fleetwing.server.service import Service
 from fleetwing.text.conversation import Conversation, Message
 
@@ -29,7 +29,7 @@ class ToolChoice(Body):
 
 class ThinkingOptions(Body):
     type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: TokenCount | None = None
+    budget_tokens: int | None = None  # A negative one sets no limit.
     display: Literal["summarized"] | None = None
 
 
@@ -112,9 +112,8 @@ def _conversation(body: CountTokensRequest) -> Conversation:
     for index, turn in enumerate(body.messages):
         _add_turn(messages, turn, f"messages[{index}].content")
     choice = body.tool_choice or ToolChoice()
-    if choice.name is not None and choice.type != "tool":
-        raise HttpError(400, 'tool_choice.name needs the type "tool".', "tool_choice.name")
     named = {"type": "function", "function": {"name": choice.name}}
+    budget = body.thinking.budget_tokens if body.thinking else None
     variables: dict[str, Any] = {}
     if body.thinking:
         variables["enable_thinking"] = body.thinking.type != "disabled"
@@ -129,7 +128,7 @@ def _conversation(body: CountTokensRequest) -> Conversation:
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         continue_final_message=bool(body.messages) and body.messages[-1].role == "assistant",
         template_kwargs=variables | body.chat_template_kwargs,
-        reasoning_budget=body.thinking.budget_tokens if body.thinking else None,
+        reasoning_budget=None if budget is None or budget < 0 else budget,
     )
 
 

@@ -94,9 +94,7 @@ _SAME_NAME = [f for f in SampledBody.__struct_fields__ if f in SamplingParams.__
 def format_constraint(kind: str, schema: Any, field: str) -> StructuredOutputsParams | None:
     if kind == "json_schema" and schema is None:
         raise HttpError(400, f"{field} is missing.", field)
-    if kind == "text" and schema is not None:
-        raise HttpError(400, f'{field} needs the type "json_schema".', field)
-    if schema is not None:
+    if kind != "text" and schema is not None:
         return StructuredOutputsParams(json=schema)
     return StructuredOutputsParams(json_object=True) if kind == "json_object" else None
 
