@@ -38,10 +38,11 @@ def test_windowed_pools_give_way_to_a_long_context(tmp_path, wanted, served):
 def test_recurrent_states_share_the_room_and_bound_the_batch(tmp_path):
     model = hybrids.build(tmp_path, "qwen3_5")
     engine = engine_with_room_for(model, 130)
-    state_bytes = 2 * 4 * (4 * 16 * 16 + 3 * 128)  # Layers, float32, matrices and inputs.
+    steps, room = engine.runner.steps, 131 * TOKEN_BYTES
 
-    states, tokens = engine.capacity.states, engine.info.kv_cache_tokens
-    assert states == 3 and 180 < tokens <= 393 - (states + 1) * state_bytes * 3 / TOKEN_BYTES
+    states = sum(part.nbytes for state in steps._states for part in state)
+    assert room / 3 < states <= room / 2 and engine.capacity.states < 4
+    assert 0.9 * room < states + sum(cache.nbytes for cache in steps._caches) <= room
     model.check(engine, [tiny.prompt(9, seed) for seed in range(4)], 10)
 
 
