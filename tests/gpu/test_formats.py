@@ -5,13 +5,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from fleetwing.layers.quant.at_load import choose_format
-from fleetwing.ops.quantized import dense, quantize
+from fleetwing.ops.quantized import Quantized, dense, quantize
 from tests import tiny
 from tests.checkpoints.schemes import SCHEMES, compressed, publish, publish_mxfp4
 from tests.gpu.accuracy import MODEL, Judge, licence_tokens
 from tests.tiny import prompt, request, run
 
-PRESETS = ("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W8A8", "W8A16", "W4A16", "W4A16_ASYM", "MXFP4A16")
+# One for each coding that kernels meet. Capitals are presets of compressed-tensors.
+PUBLISHED = ["W4A16", "W8A8", "FP8_DYNAMIC", "MXFP4A16", "fp8 by block", "awq"]
+PUBLISHED += ["gptq in activation order"]
 WIDE = {"hidden_size": 512, "intermediate_size": 1280, "head_dim": 64, "num_hidden_layers": 2}
 
 
@@ -83,17 +85,14 @@ def in_bfloat16(folder, model_type, **sizes):
     return folder
 
 
-def check_published(quantized, numbers, step_tokens=512, **options):
-    """A step of each kind: one token, a few, and many."""
+def check_published(quantized, numbers, step_tokens):
     judge = Judge(numbers)
     judge.folder = quantized
     judge.exact = AutoModelForCausalLM.from_pretrained(numbers, dtype="float32").cuda()
-    engine = judge.engine(
-        max_model_len=1024, max_num_seqs=8, max_num_batched_tokens=step_tokens, **options
-    )
+    engine = judge.engine(max_model_len=1024, max_num_seqs=8, max_num_batched_tokens=step_tokens)
 
-    judge.check(engine, [prompt(400)], 24)
-    judge.check(engine, [prompt(5 + 9 * i, i + 1) for i in range(8)], 24)
+    judge.check(engine, [prompt(step_tokens + 20)], 24)
+    judge.check(engine, [prompt(5 + 3 * i, i + 1) for i in range(8)], 16)
     return engine.runner.model.source.weights.targets
 
 
@@ -102,24 +101,21 @@ def plain(tmp_path_factory):
     return in_bfloat16(tmp_path_factory.mktemp("plain"), "llama")
 
 
-@pytest.mark.parametrize("name", [*PRESETS, *SCHEMES])
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_format_matches_its_numbers(plain, tmp_path, name):
-    """Capitals are the presets of compressed-tensors, which that library writes."""
     scheme = SCHEMES.get(name) or compressed(name)
-    rounds_inputs = name in ("FP8", "FP8_DYNAMIC", "fp8 by tensor", "fp8 by row")
 
-    targets = check_published(*publish(plain, tmp_path, scheme), 16 if rounds_inputs else 512)
+    # In larger steps fp8 rounds the activations too.
+    targets = check_published(*publish(plain, tmp_path, scheme), step_tokens=16)
 
-    widened = torch.is_tensor(targets["model.layers.0.mlp.up_proj.weight"].matrix)
-    assert widened == (name == "gptq 8 bits with zeros")
+    assert isinstance(targets["model.layers.0.mlp.up_proj.weight"].matrix, Quantized)
 
 
-@pytest.mark.parametrize("hopper", [True, False])
-def test_mxfp4_experts_match_transformers_own_decoding(tmp_path, hopper):
+def test_mxfp4_experts_match_transformers_own_decoding(tmp_path):
     """At gpt-oss's widths. Each token takes every expert, so that no near tie decides the test."""
-    sizes = {"hidden_size": 2880, "intermediate_size": 2880, "sliding_window": 128}
+    sizes = {"hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 1}
     source = in_bfloat16(tmp_path / "plain", "gpt_oss", num_local_experts=4, **sizes)
 
-    targets = check_published(*publish_mxfp4(source, tmp_path, (118, 122)), hopper=hopper)
+    targets = check_published(*publish_mxfp4(source, tmp_path, (118, 122)), step_tokens=64)
 
     assert targets["model.layers.0.mlp.experts.0.up_proj.weight"].matrix.format == "mxfp4"

@@ -126,7 +126,7 @@ def grouped_product(
         rows += expert * (SIDES * OUTPUTS)
         tokens, real = x + ours // PAIRS_PER_ROW * PADDED_INPUTS, i < count
         if MXFP4:
-            y = mxfp4.tile_product(tokens, real, weight, scales, rows, INPUTS, WARPS)
+            y = mxfp4.tile_product(tokens, real, weight, scales, rows, INPUTS, BLOCK, WARPS)
         else:
             y = tile_product(
                 tokens, real, weight, scales, zeros, GROUP, rows, 0, INPUTS, INPUTS, BLOCK

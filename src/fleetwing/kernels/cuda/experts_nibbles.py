@@ -80,9 +80,9 @@ def nibble_product(
     ahead = _fetch(weight, scales, zeros, GROUP, rows, lanes, RUNS)
     wait_for_inputs(PDL)
     total, squares = tl.zeros(rows.shape, tl.float32), tl.zeros((rows.shape[0], 1), tl.float32)
-    for first in tl.static_range(0, RUNS, STEP):
+    for first in range(0, RUNS, STEP):  # Unrolled, it would outgrow the cache of instructions.
         words, steps, origins = ahead
-        if first + STEP < RUNS:
+        if RUNS > STEP and first + STEP < RUNS:
             ahead = _fetch(weight, scales, zeros, GROUP, rows, first + STEP + lanes, RUNS)
         values = _load_runs(x, first + lanes, RUNS)
         if EPS is not None:

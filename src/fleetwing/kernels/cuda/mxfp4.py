@@ -97,6 +97,7 @@ def tile_product(
     scales: tl.tensor,
     rows: tl.tensor,
     INPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
     WARPS: tl.constexpr,
 ) -> tl.tensor:
     """[tokens] pointers to spread vectors, times rows of the weight -> [tokens, rows].
@@ -110,13 +111,16 @@ def tile_product(
     words = weight.to(tl.pointer_type(tl.uint32)) + starts[:, None] * 4
     w, groups = tl.arange(0, 16)[None, :], tl.arange(0, 4)[:, None]
     total = tl.zeros((ROWS, x.shape[0]), tl.float32)
-    for first in range(0, GROUPS, 4):
-        codes = tl.load(words + first * 4 + w, first * 4 + w < GROUPS * 4, 0)
-        # A scale is loaded with the word around it, since single bytes are not pipelined.
-        at = starts[None, :] + tl.minimum(first + groups, GROUPS - 1)
-        around = tl.load(scales.to(tl.pointer_type(tl.uint32)) + (at >> 2))
-        exponents = (around >> (at.to(tl.uint32) & 3) * 8 & 0xFF).T
-        values = tl.load(x[:, None] + first * 32 + tl.arange(0, RUN)[None, :], real[:, None], 0.0)
-        block = _swap_rows(_decode(codes, exponents, values.dtype), 2, WARPS)
-        total = tl.dot(block, values.T, total, input_precision="ieee")
+    for done in range(0, GROUPS, BLOCK // 32):
+        for run in tl.static_range(BLOCK // RUN):
+            first = done + 4 * run
+            codes = tl.load(words + first * 4 + w, first * 4 + w < GROUPS * 4, 0)
+            # A scale is loaded with the word around it, since single bytes are not pipelined.
+            at = starts[None, :] + tl.minimum(first + groups, GROUPS - 1)
+            around = tl.load(scales.to(tl.pointer_type(tl.uint32)) + (at >> 2))
+            exponents = (around >> (at.to(tl.uint32) & 3) * 8 & 0xFF).T
+            i = first * 32 + tl.arange(0, RUN)[None, :]
+            values = tl.load(x[:, None] + i, real[:, None] & (first < GROUPS), 0.0)
+            block = _swap_rows(_decode(codes, exponents, values.dtype), 2, WARPS)
+            total = tl.dot(block, values.T, total, input_precision="ieee")
     return total.T * (2.0**64 if x.dtype.element_ty == tl.bfloat16 else 1.0)

@@ -14,6 +14,7 @@ Quantization = str | Codings | None  # A method to apply, or what the checkpoint
 INT4_GROUPS = (128, 64, 32)
 MIN_GROUPS = 16  # In a row. Narrow models suffer most from 4 bits, so they get smaller groups.
 BLOCK = 2**20  # Numbers that are quantized at once, which bounds the float32 copies.
+DEVICE_BLOCK = 2**24  # On an accelerator, smaller ones would spend their time in launches.
 
 
 def choose_format(
@@ -38,6 +39,7 @@ def choose_format(
 def quantize_into(matrix: Quantized, source: Rows) -> None:
     if isinstance(source, Quantized):
         return copy_codes(matrix, source)
-    step = max(BLOCK // source.shape[1], 1)
+    block = BLOCK if matrix.device.type == "cpu" else DEVICE_BLOCK
+    step = max(block // source.shape[1], 1)
     for first in range(0, len(source), step):
         matrix[first : first + step] = source[first : first + step]
