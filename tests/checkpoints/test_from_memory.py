@@ -61,6 +61,7 @@ def bare(tiny_llama, tmp_path):
         ("gpt2", {}, {"model_impl": "transformers"}),
         ("phi3", {"pad_token_id": 0}, {}),
         ("mixtral", {"num_local_experts": 4}, {}),
+        ("gpt_oss", {"num_local_experts": 4}, {}),
         ("mixtral", {"num_local_experts": 4}, {"model_impl": "transformers"}),
         (
             "qwen3_moe",

@@ -67,6 +67,11 @@ class Accelerator(Platform):
         ("llama", {}, {}),
         ("llama", {}, {"quantization": "int4"}),
         ("mixtral", {"num_local_experts": 2, "intermediate_size": 64}, {}),
+        (
+            "gpt_oss",
+            {"num_local_experts": 2, "num_experts_per_tok": 1, "intermediate_size": 64},
+            {},
+        ),
         ("olmo2", {"eos_token_id": 2}, {}),
     ],
 )

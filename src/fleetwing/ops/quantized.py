@@ -7,15 +7,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-FORMATS = {
-    "int8": torch.int8,
-    "fp8": torch.float8_e4m3fn,
-    "int4": torch.uint8,
-    "mxfp4": torch.uint8,
-}
+FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn, "int4": torch.uint8}
 LARGEST = {"int8": 127.0, "fp8": 448.0}
 SMALLEST_SCALE = 2.0**-100  # For rows of zeros.
-MXFP4_GROUP = 32
+MXFP4_GROUP = 32  # The format "mxfp4" is not among those on offer: only checkpoints bring it.
 MXFP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # By a code's low bits. 8 is the sign.
 
 
@@ -40,8 +35,9 @@ class Quantized:
         group: int | None = None,
     ) -> Self:
         *rows, size = shape
-        nibbles = FORMATS[format] == torch.uint8
-        values = torch.empty(*rows, size >> nibbles, dtype=FORMATS[format], device=device)
+        nibbles = format in ("int4", "mxfp4")
+        kind = torch.uint8 if nibbles else FORMATS[format]
+        values = torch.empty(*rows, size >> nibbles, dtype=kind, device=device)
         kind = torch.uint8 if format == "mxfp4" else torch.float32
         scales = torch.empty(*rows, size // (group or size), dtype=kind, device=device)
         zeros = torch.empty_like(scales, dtype=torch.uint8) if format == "int4" else None
