@@ -3,10 +3,15 @@
 Vocabularies and counts of experts are cut, so that three copies of a model load in seconds.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from fleetwing.core.config import Config
+from fleetwing.engine.engine import Engine
+from fleetwing.platforms.cuda import CudaPlatform
 from scripts.published_shapes import SHAPES
 from tests.gpu.accuracy import Judge
 from tests.hybrids import FULL, SLIDING
@@ -30,10 +35,9 @@ CUTS = {
 }
 
 
-@pytest.fixture(scope="module", params=CUTS)
-def judge(request, tmp_path_factory):
-    folder, cut = tmp_path_factory.mktemp("hybrid"), CUTS[request.param]
-    sizes = SHAPES[request.param] | cut
+def build(folder, shape):
+    cut = CUTS[shape]
+    sizes = SHAPES[shape] | cut
     sizes |= {"vocab_size": VOCAB, "num_hidden_layers": len(cut["layer_types"])}
     sizes.pop("quantization_config", None)
     torch.manual_seed(0)
@@ -42,7 +46,7 @@ def judge(request, tmp_path_factory):
     for name, tensor in model.state_dict().items():
         if name.endswith("sinks"):
             tensor.normal_(2, 2)
-        elif "gemma" in request.param and name.endswith("q_norm.weight"):
+        elif "gemma" in shape and name.endswith("q_norm.weight"):
             tensor.normal_(0.125, 0.02)  # Nothing else scales its scores down.
         elif tensor.ndim == 1 and not name.endswith("bias"):
             tensor.add_(torch.randn_like(tensor), alpha=0.2)
@@ -50,28 +54,25 @@ def judge(request, tmp_path_factory):
     return Judge(folder)
 
 
-@pytest.fixture(scope="module")
-def engine(judge):
-    return judge.engine(max_num_seqs=32, max_num_batched_tokens=1024, kv_cache_tokens=16384)
+def start(folder, hopper):
+    """With few buckets, since each has kernels of its own to compile."""
+    platform = CudaPlatform(hopper=hopper)
+    platform.tuning = replace(platform.tuning, plain_buckets=(1, 16), mixed_buckets=(512,))
+    limits = {"max_num_seqs": 16, "max_num_batched_tokens": 512, "max_model_len": 2048}
+    return Engine(Config.from_options(folder, kv_cache_tokens=2048, **limits), platform)
 
 
-@pytest.mark.parametrize(("requests", "count"), [(1, 100), (24, 16)])
-def test_batches(judge, engine, requests, count):
-    prompts = [prompt(9 + 37 * i % 190, requests + i, VOCAB) for i in range(requests)]
+@pytest.mark.parametrize(
+    ("shape", "hopper"),
+    [*((shape, True) for shape in CUTS), ("qwen3.5-9b", False), ("gemma-4-e4b", False)],
+)
+def test_a_lone_request_a_long_prompt_and_a_batch_that_is_preempted(tmp_path, shape, hopper):
+    judge = build(tmp_path, shape)
+    engine = start(tmp_path, hopper)
 
-    judge.check(engine, prompts, count)
+    judge.check(engine, [prompt(9, 0, VOCAB)], 100)
+    judge.check(engine, [prompt(1501, 1, VOCAB)], 40)
+    judge.check(engine, [prompt(20 + i, 2 + i, VOCAB) for i in range(16)], 200)
 
     assert engine.info.model_impl == "native"
-
-
-def test_prompts_that_outgrow_steps_and_windows(judge, engine):
-    judge.check(engine, [prompt(length, length, VOCAB) for length in (1300, 2501)], 40)
-
-
-def test_preemption_without_hopper_features(judge):
-    limits = {"max_model_len": 512, "max_num_seqs": 8, "max_num_batched_tokens": 64}
-    engine = judge.engine(hopper=False, kv_cache_tokens=768, **limits)
-
-    judge.check(engine, [prompt(70 + i, i, VOCAB) for i in range(8)], 120)
-
     assert engine.stats.preemptions > 0

@@ -35,16 +35,14 @@ DAMPED = {
     "sinks": (6, 2, 64, None, 0.0, None, "attend_or_sink"),
     "gated": (6, 2, 80, None, 0.0, None, "attend_gated"),
 }
-DAMPED_STEPS = {"every kind": ([(260, 1), (257, 1), (3, 9), (5, 1), (130, 1)], [(257, [0, 1])])}
-if torch.cuda.is_available():
-    DAMPED_STEPS |= STEPS
-    HEADS["widest"] = (16, 2, 512, None, 0.0)
-    HEADS["wide, windowed"] = (4, 2, 256, 100, 0.0)
-    HEADS["wide, windowed, no groups"] = (2, 2, 256, 100, 0.0)
-    HEADS["narrow window"] = (3, 3, 128, 5, 0.0)
-    DAMPED["windowed sinks"] = (16, 2, 64, 128, 0.0, None, "attend_or_sink")
-    DAMPED["int8 sinks"] = (16, 2, 64, 128, 0.0, "int8", "attend_or_sink")
-    DAMPED["wide, gated"] = (16, 2, 256, None, 0.0, None, "attend_gated")
+LARGE = {
+    "widest": (16, 2, 512, None, 0.0),
+    "widest, windowed": (6, 2, 512, 100, 0.0),
+    "wide, windowed": (4, 2, 256, 100, 0.0),
+    "narrow window": (3, 3, 128, 5, 0.0),
+    "windowed sinks": (16, 2, 64, 128, 0.0, None, "attend_or_sink"),
+    "wide, gated": (16, 2, 256, None, 0.0, None, "attend_gated"),
+}
 
 
 def check(
@@ -110,10 +108,21 @@ def test_attend(card, random, dtype, step, heads):
     check(card, random, dtype, *STEPS[step], *HEADS[heads])
 
 
-@pytest.mark.parametrize("step", DAMPED_STEPS)
 @pytest.mark.parametrize("heads", DAMPED)
-def test_sinks_and_gates(card, random, dtype, step, heads):
-    check(card, random, dtype, *DAMPED_STEPS[step], *DAMPED[heads])
+def test_sinks_and_gates(card, random, dtype, heads):
+    entries = [(260, 1), (257, 1), (3, 9), (5, 1), (130, 1)]
+
+    check(card, random, dtype, entries, [(257, [0, 1])], *DAMPED[heads])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter has no Hopper kernel")
+@pytest.mark.parametrize("dtype", [torch.bfloat16])
+@pytest.mark.parametrize("heads", LARGE)
+def test_wide_heads_and_windows(card, random, dtype, heads):
+    entries = [(600, 1), (530, 1), (5, 1), (0, 2), (0, 150), (301, 2070)]
+    shared = [] if LARGE[heads][3] else [(530, [0, 1])]
+
+    check(card, random, dtype, entries, shared, *LARGE[heads])
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the interpreter")

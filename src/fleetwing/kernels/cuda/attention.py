@@ -8,7 +8,7 @@ from torch import Tensor
 from fleetwing.kernels.cuda.attention_hopper import attend_tiles_on_hopper
 from fleetwing.kernels.cuda.attention_pieces import attend_pieces
 from fleetwing.kernels.cuda.attention_plan import sections
-from fleetwing.kernels.cuda.attention_sizes import hopper_block, piece_tile, prompt_tile
+from fleetwing.kernels.cuda.attention_sizes import HOPPER_TILES, piece_tile, prompt_tile
 from fleetwing.kernels.cuda.attention_tiles import attend_tiles
 from fleetwing.kernels.cuda.card import Card, power_of_two
 from fleetwing.kernels.cuda.quantized import unpack
@@ -67,11 +67,11 @@ def _attend(
 
     if not view.plain:
         grid, where = (card.multiprocessors,), (sizes.members_at, sizes.tiles_at)
-        block = hopper_block(dim)
+        rows, block = HOPPER_TILES.get(dim, (0, 0))
         usual = scale > 0 and not softcap and scales is None and q.itemsize == 2
         # Hopper's kernel looks for a window's edge in a tile's first block of keys alone.
-        fits = sizes.tile_rows == 128 and not (spec.window and 128 // group > block)
-        if card.gluon and usual and fits and dim in (64, 128, 256):
+        fits = sizes.tile_rows == rows and not (spec.window and rows // group > block)
+        if card.gluon and usual and fits:
             # Its warps take only tensors, so those that are never read stand in for absent ones.
             extras = (part_weights if sinks is None else sinks, out if gate is None else gate)
             last = (*where, *extras, (spec.window or 0, sinks is not None, damping[2]), block)

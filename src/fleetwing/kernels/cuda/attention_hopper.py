@@ -2,6 +2,9 @@
 
 One warpgroup gathers queries, keys and values into shared memory. Two more take 64 rows each, and
 run one block's softmax while the tensor cores multiply the block before it by its values.
+
+The sums of the widest heads do not fit a warpgroup's registers. Both then take the same rows, and
+each takes half of every value.
 """
 
 from typing import Any
@@ -95,7 +98,10 @@ def _gather(
     q_ring, k_ring, v_ring = rings
     jobs, tiles, members = work
     BLOCK: gl.constexpr = k_ring[0].shape[1]
+    WIDTH: gl.constexpr = v_ring[0].shape[2]
+    CUTS: gl.constexpr = DIM // WIDTH
     d = gl.arange(0, DIM, gl.SliceLayout(0, COPYING))[None, :]
+    columns = gl.arange(0, WIDTH, gl.SliceLayout(0, COPYING))[None, :]
     keys = gl.arange(0, BLOCK, gl.SliceLayout(1, COPYING))
     use = 0
     for turn in range(_turns(jobs)):
@@ -105,7 +111,7 @@ def _gather(
         first, end, split = gl.load(tile + 3), gl.load(tile + 4), gl.load(tile + 6)
         slots = table + row.to(gl.int64) * table_width
         ahead = gl.load(slots + gl.minimum(first + keys, end - 1))
-        for half in gl.static_range(2):
+        for half in gl.static_range(2 // CUTS):
             r = half * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, COPYING))
             tokens = offset + gl.minimum(r // GROUP, count - 1)
             if split >= 0:
@@ -113,16 +119,18 @@ def _gather(
             heads = (tokens * KV_HEADS + kv_head) * GROUP + r % GROUP
             _fill(
                 q_ring,
-                2 * turn + half,
+                2 // CUTS * turn + half,
                 q + heads.to(gl.int64)[:, None] * DIM + d,
                 r < count * GROUP,
             )
         kv = cache + kv_head * (2 * DIM)
         for start in range(first, end, BLOCK):
-            entries = kv + ahead.to(gl.int64)[:, None] * (KV_HEADS * 2 * DIM) + d
+            entries = kv + ahead.to(gl.int64)[:, None] * (KV_HEADS * 2 * DIM)
             ahead = gl.load(slots + gl.minimum(start + BLOCK + keys, end - 1))
-            _fill(k_ring, use, entries, keys < end - start)
-            _fill(v_ring, use, entries + DIM, keys < end - start)
+            real = keys < end - start
+            _fill(k_ring, use, entries + d, real)
+            for cut in gl.static_range(CUTS):
+                _fill(v_ring, CUTS * use + cut, entries + columns + (DIM + cut * WIDTH), real)
             use += 1
 
 
@@ -153,23 +161,24 @@ def _advance(
     queries: "Any",
     rings: "tuple[Ring, Ring, Ring]",
     use: gl.tensor,
+    earlier: gl.tensor,
     newest: gl.tensor | None,
     zeros: gl.tensor,
     SCALE: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
-    """Score block `use`, while the shares of the one before it meet their values."""
+    """Score block `use`, while the shares of the one before it meet values `earlier`."""
     total, shares, best, weight = state
     _, k_ring, v_ring = rings
     k = _take(k_ring, use).permute((1, 0))
     scoring = hopper.warpgroup_mma(queries, k, zeros, use_acc=False, is_async=True)
-    adding = hopper.warpgroup_mma(shares, _take(v_ring, use - 1), total, is_async=True)
+    adding = hopper.warpgroup_mma(shares, _take(v_ring, earlier), total, is_async=True)
     scores = hopper.warpgroup_mma_wait(1, deps=[scoring])
     _give_back(k_ring, use)
     new_shares, fade, best, weight = _softmax(scores, best, weight, newest, SCALE)
     # This wait is already over, but its branch keeps ptxas from moving the next above the softmax.
-    _take(v_ring, use - 1)
+    _take(v_ring, earlier)
     total, shares = hopper.warpgroup_mma_wait(0, deps=[adding, shares])
-    _give_back(v_ring, use - 1)
+    _give_back(v_ring, earlier)
     total *= gl.convert_layout(fade, gl.SliceLayout(1, total.type.layout))[:, None]
     return total, gl.convert_layout(new_shares.to(shares.dtype), shares.type.layout), best, weight
 
@@ -191,8 +200,12 @@ def _compute(
     SINKS: gl.constexpr = KIND[1]
     GATE_STRIDES: gl.constexpr = KIND[2]
     BLOCK: gl.constexpr = rings[1][0].shape[1]
+    WIDTH: gl.constexpr = rings[2][0].shape[2]
+    CUTS: gl.constexpr = DIM // WIDTH
+    CUT: gl.constexpr = HALF % CUTS  # Which columns are this warpgroup's,
+    BAND: gl.constexpr = HALF // CUTS  # and which rows.
     score_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
-    out_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 16])
+    out_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
     share_layout: gl.constexpr = gl.DotOperandLayout(0, out_layout, 2)
     by_row: gl.constexpr = gl.SliceLayout(1, score_layout)
     by_out_row: gl.constexpr = gl.SliceLayout(1, out_layout)
@@ -206,12 +219,12 @@ def _compute(
         job = _job(turn)
         tile, kv_head = tiles + job // KV_HEADS * 8, job % KV_HEADS
         first, end, position = gl.load(tile + 3), gl.load(tile + 4), gl.load(tile + 5)
-        rows = HALF * ROWS + gl.arange(0, ROWS, by_row)
+        rows = BAND * ROWS + gl.arange(0, ROWS, by_row)
         newest = gl.minimum(position + rows // GROUP, end - 1) - first
         blocks = gl.cdiv(end - first, BLOCK)
         whole_blocks = gl.maximum((gl.minimum(position + 1, end) - first) // BLOCK, 1)
 
-        queries = _take(q_ring, 2 * turn + HALF)
+        queries = _take(q_ring, 2 // CUTS * turn + BAND)
         scores = hopper.warpgroup_mma(
             queries, _take(k_ring, use).permute((1, 0)), zeros, use_acc=False
         )
@@ -220,49 +233,51 @@ def _compute(
         nothing = gl.zeros_like(lowest)
         shares, _, best, weight = _softmax(scores, lowest, nothing, newest, SCALE, WINDOW)
         shares = gl.convert_layout(shares.to(out.dtype.element_ty), share_layout)
-        state = gl.zeros([ROWS, DIM], gl.float32, out_layout), shares, best, weight
+        state = gl.zeros([ROWS, WIDTH], gl.float32, out_layout), shares, best, weight
         for block in range(1, whole_blocks):
-            state = _advance(state, queries, rings, use + block, None, zeros, SCALE)
+            earlier = CUTS * (use + block - 1) + CUT
+            state = _advance(state, queries, rings, use + block, earlier, None, zeros, SCALE)
         for block in range(whole_blocks, blocks):
-            state = _advance(
-                state, queries, rings, use + block, newest - block * BLOCK, zeros, SCALE
-            )
+            earlier, edge = CUTS * (use + block - 1) + CUT, newest - block * BLOCK
+            state = _advance(state, queries, rings, use + block, earlier, edge, zeros, SCALE)
         use += blocks
         offset, count, split = gl.load(tile), gl.load(tile + 1), gl.load(tile + 6)
-        total = hopper.warpgroup_mma(state[1], _take(v_ring, use - 1), state[0])
-        _give_back(v_ring, use - 1)
+        total = hopper.warpgroup_mma(state[1], _take(v_ring, CUTS * (use - 1) + CUT), state[0])
+        _give_back(v_ring, CUTS * (use - 1) + CUT)
 
         best, weight = (
             gl.convert_layout(state[2], by_out_row),
             gl.convert_layout(state[3], by_out_row),
         )
         if SINKS:  # A part leaves the sink to whoever merges it.
-            in_group = (HALF * ROWS + gl.arange(0, ROWS, by_out_row)) % GROUP
+            in_group = (BAND * ROWS + gl.arange(0, ROWS, by_out_row)) % GROUP
             sink = gl.load(sinks + kv_head * GROUP + in_group).to(gl.float32) * LOG2_E
             weight += gl.where(split < 0, gl.exp2(sink - best), 0.0)
         result = total * (1 / weight)[:, None]
         if split < 0:
-            # Through the queries' buffer, so that each thread gets 16 bytes to store.
-            queries.store(result.to(out.dtype.element_ty))
-            gl.thread_barrier()
-            r = HALF * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, COPYING))[:, None]
+            final = result.to(out.dtype.element_ty)
+            if CUTS == 1:  # Through the queries' buffer, so that each thread gets 16 bytes.
+                queries.store(final)
+                gl.thread_barrier()
+                final = queries.load(COPYING)
+            r = BAND * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, final.type.layout))[:, None]
+            d = CUT * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, final.type.layout))[None, :]
             tokens, heads = (offset + r // GROUP).to(gl.int64), kv_head * GROUP + r % GROUP
-            d = gl.arange(0, DIM, gl.SliceLayout(0, COPYING))[None, :]
-            final = queries.load(COPYING)
             if GATE_STRIDES is not None:
                 places = gate + tokens * GATE_STRIDES[0] + heads * GATE_STRIDES[1] + d
                 gates = gl.load(places, r < count * GROUP, 0.0).to(gl.float32)
                 final = (final.to(gl.float32) / (1 + gl.exp2(gates * -LOG2_E))).to(final.dtype)
             gl.store(out + (tokens * KV_HEADS * GROUP + heads) * DIM + d, final, r < count * GROUP)
         else:
-            own = HALF * ROWS + gl.arange(0, ROWS, by_out_row)
+            own = BAND * ROWS + gl.arange(0, ROWS, by_out_row)
             real = own < count * GROUP
             part = gl.load(members + 2 * (offset + own // GROUP) + 1, real) + split
             part = (part * KV_HEADS + kv_head) * GROUP + own % GROUP
-            within = gl.arange(0, DIM, gl.SliceLayout(0, out_layout))[None, :]
+            within = CUT * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, out_layout))[None, :]
             gl.store(parts + part[:, None] * DIM + within, result, real[:, None])
-            gl.store(part_weights + part, best + gl.log2(weight), real)
-        _give_back(q_ring, 2 * turn + HALF)
+            if CUT == 0:
+                gl.store(part_weights + part, best + gl.log2(weight), real)
+        _give_back(q_ring, 2 // CUTS * turn + BAND)
 
 
 @gluon.jit(do_not_specialize=["members_at", "tiles_at"])
@@ -289,10 +304,11 @@ def attend_tiles_on_hopper(
 ) -> None:
     """KIND is the window or 0, whether there are sinks, and the gate's strides or None."""
     dtype: gl.constexpr = q.dtype.element_ty
+    CUTS: gl.constexpr = 2 if DIM > 256 else 1
     rings = (
-        _make_ring(dtype, 4 if DIM <= 128 else 2, ROWS, DIM, 1),
+        _make_ring(dtype, 4 if DIM <= 128 else 512 // DIM, ROWS, DIM, CUTS),
         _make_ring(dtype, STAGES, BLOCK, DIM, 2),
-        _make_ring(dtype, STAGES, BLOCK, DIM, 2),
+        _make_ring(dtype, STAGES * CUTS, BLOCK, DIM // CUTS, 2 // CUTS),
     )
     wait_for_inputs(PDL)
     work = gl.load(plan + tiles_at - 1) * KV_HEADS, plan + tiles_at, plan + members_at

@@ -4,20 +4,17 @@ from fleetwing.core.cache import CacheSpec
 from fleetwing.kernels.cuda.card import Card, power_of_two
 from fleetwing.kernels.cuda.tiles import Tile
 
+# For each head size that Hopper's kernel takes: the rows of a tile, and the keys in a turn.
+HOPPER_TILES = {64: (128, 128), 128: (128, 128), 256: (128, 64), 512: (64, 32)}
+
 
 def tile_rows(card: Card, spec: CacheSpec) -> int:
     """A row is one query head of one token."""
-    halves = spec.dtype in ("bfloat16", "float16")
-    if halves and spec.head_dim <= (256 if card.gluon else 128):
-        rows = 128
-    else:
-        rows = 64 if spec.head_dim <= 256 else 32
+    dim, halves = spec.head_dim, spec.dtype in ("bfloat16", "float16")
+    rows = 128 if halves and dim <= 128 else 64 if dim <= 256 else 32
+    if halves and card.gluon and dim in HOPPER_TILES:
+        rows = HOPPER_TILES[dim][0]
     return max(rows, power_of_two(spec.heads // spec.kv_heads))
-
-
-def hopper_block(dim: int) -> int:
-    """Keys in a turn of Hopper's kernel. Registers hold their scores beside a row's sums."""
-    return 128 if dim <= 128 else 64
 
 
 def piece_tile(streamed: bool, rows: int, dim: int, itemsize: int) -> Tile:
