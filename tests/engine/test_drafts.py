@@ -60,7 +60,7 @@ class Knowing:
     def propose(self, seq, count):
         reply = self.replies[tuple(seq.request.prompt)] + [1] * count
         places = range(len(seq.output), len(seq.output) + count)
-        return [(reply[i] + (i % self.wrong == 0)) % tiny.VOCAB for i in places]
+        return [reply[i] ^ (i % self.wrong == 0) for i in places]
 
 
 def assert_same(results, expected):
