@@ -4,7 +4,7 @@ import torch
 
 from fleetwing.core.cache import CacheSpec
 from fleetwing.core.step import StepPlan
-from fleetwing.kernels.cuda import attention_plan, twins
+from fleetwing.kernels.cuda import Card, attention_plan, twins
 from fleetwing.ops.attention import CacheView
 from fleetwing.ops.op import REFERENCES
 from fleetwing.ops.quantized import quantize
@@ -130,6 +130,17 @@ def test_attend_with_more_tiles_than_multiprocessors(card, random, dtype):
     entries = [(1100 + i, 1) for i in range(70)] + [(1500, 2100), (0, 777)]
 
     check(card, random, dtype, entries, [(1030, list(range(67)))], *HEADS["grouped"])
+
+
+def test_a_long_row_of_wide_heads_is_cut_into_no_more_parts_than_pay():
+    card, spec = Card(torch.device("cpu"), 132, 0, False), CacheSpec(16, 2, 256, "float16")
+    layout = lay_out(StepPlan([0], [8191], [1]), Shape(1, True), 1)
+
+    pieces = attention_plan.plan_attention(card, layout, spec).reshape(-1, 8)
+
+    assert sorted(map(tuple, pieces[pieces[:, 3] > 0, 2:4])) == [
+        (first, first + 256) for first in range(0, 8192, 256)
+    ]
 
 
 @pytest.mark.parametrize("seed", range(50))

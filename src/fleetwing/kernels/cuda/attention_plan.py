@@ -65,7 +65,7 @@ def plan_attention(card: Card, layout: Layout, spec: CacheSpec) -> np.ndarray:
     firsts = np.maximum(ends - spec.window, 0) if spec.window else np.zeros_like(ends)
     prefix_parts = np.zeros_like(ends)
     if layout.plain:
-        _write_pieces(plan, sizes, layout.offsets, layout.rows, firsts, ends, prefix_parts)
+        _write_pieces(plan, spec, sizes, layout.offsets, layout.rows, firsts, ends, prefix_parts)
         return plan
 
     per_tile = sizes.tile_rows // (spec.heads // spec.kv_heads)
@@ -98,7 +98,8 @@ def plan_attention(card: Card, layout: Layout, spec: CacheSpec) -> np.ndarray:
     decoding = layout.counts == 1
     first_parts = np.zeros_like(ends)
     columns = (layout.offsets, layout.rows, firsts, ends, prefix_parts)
-    first_parts[decoding] = _write_pieces(plan, sizes, *(column[decoding] for column in columns))
+    own = (column[decoding] for column in columns)
+    first_parts[decoding] = _write_pieces(plan, spec, sizes, *own)
     listed = plan[sizes.members_at : sizes.members_at + 2 * len(members)]
     listed[0::2], listed[1::2] = layout.offsets[members], first_parts[members]
 
@@ -128,6 +129,7 @@ def _prompt_tiles(layout: Layout, spec: CacheSpec, per_tile: int) -> np.ndarray:
 
 def _write_pieces(
     plan: np.ndarray,
+    spec: CacheSpec,
     sizes: Sections,
     tokens: np.ndarray,
     rows: np.ndarray,
@@ -139,6 +141,11 @@ def _write_pieces(
     blocks = (ends - firsts + PIECE_KEYS - 1) // PIECE_KEYS
     most_blocks = max(ceil_div(int(blocks.sum()), sizes.spare_pieces), 1)
     pieces = (blocks + most_blocks - 1) // most_blocks
+    if spec.head_dim > 128:
+        # One program merges the parts, and each is as large as a key and value for every query
+        # head. With this many it reads as much as a piece does, and more would only slow it.
+        balanced = np.sqrt((ends - firsts) * (spec.kv_heads / spec.heads))
+        pieces = np.minimum(pieces, np.ceil(balanced).astype(pieces.dtype))
     parts = pieces + prefix_parts
     first_parts = np.cumsum(parts) - parts
 

@@ -21,7 +21,8 @@ def piece_tile(streamed: bool, rows: int, dim: int, itemsize: int) -> Tile:
     """For one token's attention. `block` counts keys."""
     if rows * dim <= 2048:  # One warp can hold it all, and then waits for no other.
         return Tile(1, rows, 64 // itemsize, 1, 1 if streamed else 5)
-    return Tile(1, rows, max(min(16384 // (dim * itemsize), 64), 16), 4, 3)
+    fewest = 32 if itemsize == 2 and rows * dim <= 8192 else 16  # As shared memory allows.
+    return Tile(1, rows, max(min(16384 // (dim * itemsize), 64), fewest), 4, 3)
 
 
 def prompt_tile(card: Card, rows: int, dim: int, itemsize: int) -> Tile:
