@@ -12,6 +12,9 @@ from tests.kernels.cuda.twin import assert_close, both
 
 PACKED = ("mxfp4", "mxfp4")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="too slow to interpret")
+one_dtype = pytest.mark.parametrize(
+    "dtype", [torch.bfloat16 if torch.cuda.is_available() else torch.float32], ids=str
+)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +51,7 @@ def test_add_gated(card, random):
 
 
 @pytest.mark.parametrize("tokens", [1, 29])
+@one_dtype
 def test_nine_choices_of_which_every_token_shares_one(card, random, tokens):
     count, hidden, width = 10, 7, 2
     logits = random(tokens, count)
@@ -69,13 +73,14 @@ def test_nine_choices_of_which_every_token_shares_one(card, random, tokens):
         (1, 32, 96, PACKED),
         (1, 192, 32, ("int4", "int4")),
         (7, 160, 96, PACKED),
-        (7, 288, 20, ("mxfp4", None)),
+        (7, 416, 20, ("mxfp4", None)),
         *(
             pytest.param(tokens, 1120, 1056, PACKED, marks=needs_gpu)
             for tokens in (1, 13, 29, 70, 700)
         ),
     ],
 )
+@one_dtype
 def test_clamped_experts(card, random, monkeypatch, tokens, hidden, width, formats):
     if card.device.type == "cpu":  # Few programs, each of several turns: the interpreter is slow.
         for choice in ("up_tile", "down_tile"):

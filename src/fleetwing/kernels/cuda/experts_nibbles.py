@@ -80,10 +80,8 @@ def nibble_product(
     ahead = _fetch(weight, scales, zeros, GROUP, rows, lanes, RUNS)
     wait_for_inputs(PDL)
     total, squares = tl.zeros(rows.shape, tl.float32), tl.zeros((rows.shape[0], 1), tl.float32)
-    for first in range(0, RUNS, STEP):  # Unrolled, it would outgrow the cache of instructions.
+    for first in range(0, RUNS, STEP):
         words, steps, origins = ahead
-        if RUNS > STEP and first + STEP < RUNS:
-            ahead = _fetch(weight, scales, zeros, GROUP, rows, first + STEP + lanes, RUNS)
         values = _load_runs(x, first + lanes, RUNS)
         if EPS is not None:
             squares += tl.sum(values * values, 2)
@@ -100,6 +98,9 @@ def nibble_product(
             down = tl.where(j % 2 == 0, 1.0, 2.0**-4) * tl.where(j < 2, 1.0, 2.0**-8)
             shift = origins.to(tl.float32) * (tl.sum(values, 2) * 2.0**-126)
             total += (tl.sum(codes * (values * down), 2) * 2.0**23 - shift) * steps
+        # Fetched any earlier, they would take the registers of other warps, which hide the wait.
+        if RUNS > STEP and first + STEP < RUNS:
+            ahead = _fetch(weight, scales, zeros, GROUP, rows, first + STEP + lanes, RUNS)
     total *= 2.0**36
     if EPS is not None:
         total *= tl.rsqrt(tl.sum(squares) / INPUTS + EPS)

@@ -18,7 +18,8 @@ def up_tile(stack: Rows, top_k: int) -> Tile:
     """For one token's first product."""
     _, rows, inputs = stack.shape
     if in_nibbles(stack):
-        return Tile(1, 8, 1024, 1)
+        block = inputs if inputs in (2048, 4096) else 1024  # In one turn, if no lane is then idle.
+        return Tile(1, 8, block, block // 1024)
     return vector_tile(rows * top_k, inputs, not isinstance(stack, Quantized))
 
 
@@ -44,8 +45,6 @@ def grouped_tiles(card: Card, stacks: tuple[Rows, Rows], load: float) -> tuple[T
         tile = Tile(64, 128, 64, 4, 4)
     else:
         tile = Tile(128, 256, 64, 8, 4) if plain else Tile(128, 128, 128, 8, 3)
-    up, down = (
-        tile._replace(block=128, stages=3) if is_mxfp4(stack) else fit(card, tile, itemsize)
-        for stack in stacks
-    )
+    packed = tile._replace(block=256 if tile.tokens == 16 and itemsize == 2 else 128, stages=3)
+    up, down = (packed if is_mxfp4(stack) else fit(card, tile, itemsize) for stack in stacks)
     return up, down
