@@ -57,7 +57,7 @@ if __name__ == "__main__":
     for options in map(json.loads, sys.argv[3:]):
         Engine(Config.from_options(sys.argv[2], max_model_len=64, **common | options), platform)
     # Products that those engines are too small or too regular to reach.
-    for tokens, inputs in (200, 1024), (8, 72):
+    for tokens, inputs in (200, 1024), (8, 72), (8, 128):
         x = torch.ones(tokens, inputs, dtype=torch.bfloat16)
         platform.ops["linear"](x, quantize(x.new_ones(256, inputs), "fp8"), gate="silu")
     for kernel in set(platform.kernels):

@@ -160,7 +160,7 @@ def few_tokens_on_hopper(
         w, v = weight_buffers.index(turn % STAGES), value_buffers.index(turn % STAGES)
         if FORMAT is None:
             adding = hopper.warpgroup_mma(w, v.permute((1, 0)), total, is_async=True)
-        if turn + AHEAD < TURNS:
+        if TURNS > 1 and turn + AHEAD < TURNS:  # A branch that is never taken crashes Triton 3.6.
             _fetch(weight_buffers, weights, turn + AHEAD, None)
             _fetch(value_buffers, values, turn + AHEAD, real)
         async_copy.commit_group()

@@ -99,23 +99,25 @@ def _many_tile(card: Card, tokens: int, rows: int, fp8: bool) -> Tile | None:
 def _decoding_tile(card: Card, tokens: int, weight: Quantized) -> Tile:
     """A program decodes and multiplies in turn, so a multiprocessor needs several to stay busy."""
     rows, inputs = weight.shape
-    nibbles, grouped = weight.zeros is not None, weight.scales.shape[1] > 1
-    wide = rows > 128 * card.multiprocessors
-    if tokens <= 32:
-        tile = Tile(max(tokens, 8), 64, 256 if nibbles else 128, 4, 3 if nibbles else 4)
+    nibbles, wide = weight.zeros is not None, rows > 128 * card.multiprocessors
+    grouped = nibbles or weight.group < inputs
+    if tokens <= 16:
+        block, stages = (256, 3) if nibbles else (128, 4 if wide else 5)
+        tile = Tile(max(tokens, 8), 64, block, 4, stages)
+    elif tokens == 32:
+        block, stages = (128, 4 if nibbles else 3) if wide else (256, 2 if nibbles else 3)
+        tile = Tile(32, 64, block, 4, stages)
     elif tokens == 64:
         tile = Tile(64, 128, 128, 4, 4) if wide else Tile(64, 64, 256, 4, 2)
     elif grouped:  # A group's sums take as many registers again.
         tile = Tile(128, 64, 128, 4, 3)
     else:
         tile = Tile(128, 128 if wide else 64, 64, 4, 4)
-    block = min(tile.block, inputs & -inputs, 4 * weight.group if grouped else inputs)
-    programs, splits = ceil_div(rows, tile.rows) * ceil_div(tokens, tile.tokens), 1
-    room = card.multiprocessors * (4 if tokens <= 16 else 2)
-    while splits < 8 and 2 * splits * programs <= room and inputs >= 1024 * splits:
-        if inputs % (2 * splits * block):
-            break
-        splits *= 2
+    block = min(tile.block, inputs & -inputs, 4 * weight.group)
+    programs = ceil_div(rows, tile.rows) * ceil_div(tokens, tile.tokens)
+    room = card.multiprocessors * (4 if tokens <= (32 if nibbles else 16) else 2)
+    most = min(room // programs, inputs // 512, 8 if nibbles or inputs > 4096 else 4)
+    splits = max(n for n in (1, 2, 4, 8) if n == 1 or (n <= most and inputs % (n * block) == 0))
     return tile._replace(block=block, splits=splits, kernel="few")
 
 
