@@ -70,7 +70,7 @@ def _write_long(plan: np.ndarray, sizes: Sections, runs: Runs) -> list[int]:
             record += [end, runs.saves[end - 1]]
             chunks += [(at, min(end - at, CHUNK), first, source) for at in range(start, end, CHUNK)]
         records.append(record + [ends[-1], 0] * (STRETCHES - len(ends)))  # Those left are empty.
-        taken.append(run)
+        taken.append(int(run))
     _write(plan, sizes.long_at, np.array(records))
     _write(plan, sizes.chunks_at, np.array(chunks))
     return taken

@@ -25,7 +25,7 @@ def softplus(x: tl.tensor) -> tl.tensor:
 def _rows(first: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr, STRIDE: tl.constexpr) -> tl.tuple:
     rows = ()
     for row in tl.static_range(COUNT):
-        rows += (tl.load(first + row * STRIDE, mask, 0.0).to(tl.float32),)
+        rows += (tl.load(first + row * STRIDE, mask, 0.0).to(tl.float32),)  # type: ignore[assignment]
     return rows
 
 
@@ -63,7 +63,7 @@ def _convolve(taps: tl.tuple, past: tl.tuple, new: tl.tensor, TAPS: tl.constexpr
     rest = ()
     for tap in tl.static_range(1, TAPS):
         total += window[tap] * taps[tap]
-        rest += (window[tap],)
+        rest += (window[tap],)  # type: ignore[assignment]
     return silu(total), rest
 
 

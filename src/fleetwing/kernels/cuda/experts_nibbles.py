@@ -1,4 +1,8 @@
-"""One token times 4-bit experts, int4 or MXFP4. A thread decodes runs of 32 from several rows."""
+"""One token times 4-bit experts, int4 or MXFP4. A thread decodes runs of 32 from several rows.
+
+Unlike in nibbles.py, lanes may belong to different experts. Plain linears keep that narrower
+version, since with a fused norm it takes 80 registers where this takes 120.
+"""
 
 import triton
 import triton.language as tl
