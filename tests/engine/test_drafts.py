@@ -225,6 +225,21 @@ def test_grammars_and_stop_strings_hold(tiny_llama, tmp_path, tireless, method):
     assert 0 < stats.accepted_tokens < stats.drafted_tokens
 
 
+@pytest.mark.parametrize(("wrong", "tries"), [(1, [2, 2, 2]), (999, [2, 4, 6])])
+def test_more_requests_get_drafts_only_as_they_prove_right(tiny_llama, wrong, tries):
+    asked = [request(prompt(5, seed), 20) for seed in range(6)]
+    engine, counts = tiny_llama.engine(speculative_config=NGRAM), [0]
+    engine.speculator.drafter = Knowing(asked, run(tiny_llama.engine(), asked), wrong)
+    for each in asked:
+        engine.add(each)
+
+    for _ in range(4):
+        engine.step()
+        counts.append(engine.stats.drafts - sum(counts))
+
+    assert counts[2:] == tries
+
+
 def test_drafting_pauses_while_it_fails_and_resumes_when_it_works(tiny_llama):
     asked = request(prompt(5), 600)
     (expected,) = run(tiny_llama.engine(), [asked])
@@ -244,11 +259,14 @@ def test_drafting_pauses_while_it_fails_and_resumes_when_it_works(tiny_llama):
 ])  # fmt: skip
 def test_a_larger_batch_gets_fewer_drafts(tiny_llama, batch, more, each):
     engine = tiny_llama.engine(speculative_config=draft_model(tiny_llama, **more))
+    for seed in range(batch):
+        engine.add(request(prompt(4, seed), 99))
 
-    tiny_llama.check(engine, [prompt(4, seed) for seed in range(batch)], 5)
+    for _ in range(6):
+        engine.step()
 
     assert engine.stats.drafted_tokens == each * engine.stats.drafts
-    assert bool(engine.stats.drafts) == bool(each)
+    assert engine.stats.drafts > batch if each else engine.stats.drafts == 0
 
 
 @pytest.mark.parametrize(

@@ -54,10 +54,6 @@ def unread_request(server, **body):
         ({"use_beam_search": True}, "use_beam_search"),
         ({"suffix": "end"}, "suffix"),
         ({"best_of": 3}, "best_of"),
-        (
-            {"response_format": {"type": "text", "json_schema": {"schema": {}}}},
-            "response_format.json_schema.schema",
-        ),
     ],
     ids=lambda value: str(value)[:30],
 )

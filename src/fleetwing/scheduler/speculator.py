@@ -13,6 +13,8 @@ from fleetwing.scheduler.sequence import Drafts, Sequence
 WORTHWHILE = 0.2  # A try fails if fewer of its drafts than this are right, and its first is not.
 FREE_FAILURES = 2
 LONGEST_PAUSE = 128  # Steps.
+# Requests that get drafts until some prove right. A draft model must first read all of each.
+PROBES = 2
 
 
 @dataclass
@@ -31,6 +33,9 @@ class Backoff:
             self.resumes = step + min(2 ** min(self.failures - 1, 30), LONGEST_PAUSE)
 
 
+UNTRIED = Backoff()
+
+
 class Speculator:
     """A request whose drafts fail pauses by itself. If most do, all pause, since a step with any
     draft keeps the host from working ahead of the device."""
@@ -39,7 +44,7 @@ class Speculator:
         ngram = config.method == "ngram"
         self.drafter: Drafter = NgramDrafter(*config.lookup) if ngram else ModelDrafter()
         self._config, self._capacity = config, capacity
-        self._step = 0
+        self._step, self._width = 0, PROBES
         self._overall = Backoff()
         self._each: WeakKeyDictionary[Sequence, Backoff] = WeakKeyDictionary()
         self.tries = self.drafted = self.accepted = 0
@@ -52,10 +57,12 @@ class Speculator:
         if crowded or self._step < self._overall.resumes:
             return {}
         drafts = {}
-        for seq in running:
+        for seq in sorted(running, key=lambda seq: self._each.get(seq, UNTRIED).failures):
+            if len(drafts) == self._width:
+                break
             count = min(most, min(seq.end, capacity.draft_length) - seq.length)
             decoding = seq.output and seq.planned + 1 == seq.length and not seq.finished
-            paused = seq in self._each and self._step < self._each[seq].resumes
+            paused = self._step < self._each.get(seq, UNTRIED).resumes
             if count > 0 and decoding and not paused and (new := self.drafter.propose(seq, count)):
                 drafts[seq] = new
         return drafts
@@ -75,6 +82,10 @@ class Speculator:
             self._each.setdefault(running[row], Backoff()).record(self._step, 1, *score)
         accepted = sum(score[1] for score in scores.values())
         self._overall.record(self._step, len(scores), len(plan.drafts), accepted)
+        if not self._overall.failures:
+            self._width = min(2 * self._width, self._capacity.rows)
+        elif self._overall.failures > FREE_FAILURES:
+            self._width = PROBES
         self.tries += len(scores)
         self.drafted += len(plan.drafts)
         self.accepted += accepted
