@@ -56,7 +56,7 @@ class Speculator:
         crowded = most < 1 or batch > (config.disable_by_batch_size or batch)
         if crowded or self._step < self._overall.resumes:
             return {}
-        drafts = {}
+        drafts: Drafts = {}
         for seq in sorted(running, key=lambda seq: self._each.get(seq, UNTRIED).failures):
             if len(drafts) == self._width:
                 break
