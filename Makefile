@@ -11,8 +11,9 @@ NEWEST ?= $(VENV)/newest
 serve: $(VENV)/.installed
 	$(BIN)/fleetwing serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
+# In order of size, the files with a few slow tests would come last, and leave one core idle.
 test: lint
-	$(PY) -m pytest --ignore tests/gpu --numprocesses 2 --dist loadfile $(ARGS)
+	$(PY) -m pytest --ignore tests/gpu --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # The tests that lean most on Transformers' own code, on the release that users get.
 test-newest: $(NEWEST)/.installed
