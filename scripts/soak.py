@@ -3,7 +3,7 @@
     python scripts/soak.py [--requests 10000] [-- MODEL FLAGS...]
 
 Starts `fleetwing serve` itself. The default model is SmolLM2's tokenizer over two small random
-layers, with a cache so small that requests are preempted. Prints one JSON object, and exits with 1
+layers, with a cache so small that requests wait for room. Prints one JSON object, and exits with 1
 if a request hung or was answered wrongly, a slot stayed in use, or memory grew.
 """
 
