@@ -1,6 +1,8 @@
 """Which requests share a compilation, and so a lock, and how a step's tokens are consumed."""
 
+import gc
 import threading
+import weakref
 from collections import Counter
 
 import numpy as np
@@ -130,3 +132,20 @@ def test_a_step_s_tokens_are_consumed_in_each_request_s_order(bench, loaded, cou
     bits = np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")
     assert np.nonzero(bits)[1].tolist() == tokenizer.encode("c" + kit.END * (count - 2))
     assert list(bench.grammars.advance_all([0], [tokenizer.end_id])) == [0]
+
+
+def test_a_dropped_compilation_is_freed_without_the_collector(tmp_path):
+    """Its memory is llguidance's, so the collector would not know that a run is due."""
+    grammars, seen = Grammars(kit.load(kit.write_tokenizer(tmp_path))[0], kit.VOCAB), []
+    gc.disable()
+    try:
+        for number in range(100):
+            grammars.add(Request(number, [1], 1, grammar=f'start: "{number}"'))
+            seen.append(weakref.ref(grammars._sources[number]))
+            assert [error for _, error in grammars.ready(30)] == [None]
+            grammars.remove(number)
+        alive = sum(ref() is not None for ref in seen)
+    finally:
+        gc.enable()
+
+    assert alive == grammar_compiler._IDLE

@@ -3,6 +3,7 @@
 import queue
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from itertools import takewhile
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from fleetwing.core.config import Config
 from fleetwing.core.request import Request
-from fleetwing.engine.grammar_compiler import Compilation, GrammarCompiler, failure
+from fleetwing.engine.grammar_compiler import Compilation, Compiled, GrammarCompiler, failure
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -28,7 +29,7 @@ class Grammars:
         self._words = -(-vocab_size // 32)
         self._sources: dict[int, Compilation] = {}  # Of every request, compiled or not.
         self._matchers: dict[int, LLMatcher] = {}
-        self._done: queue.SimpleQueue[tuple[Request, Compilation, bool]] = queue.SimpleQueue()
+        self._done: queue.SimpleQueue[tuple[Request, Future[Compiled], bool]] = queue.SimpleQueue()
 
     @property
     def compiling(self) -> bool:
@@ -47,17 +48,19 @@ class Grammars:
         unknown = self._compiler.cost(request.grammar) is None
         source = self._sources[request.id] = self._compiler.take(request.grammar)
         early = unknown and source.users > 1  # It waits on another's, until the cost is known.
-        source.future.add_done_callback(lambda _: self._done.put((request, source, early)))
+        # A future keeps its callbacks, so naming `source` here would keep it alive in a cycle.
+        source.future.add_done_callback(lambda done: self._done.put((request, done, early)))
 
     def ready(self, wait: float) -> list[tuple[Request, str | None]]:
         """Requests compiled since the last call, each with an error or None."""
         results: list[tuple[Request, str | None]] = []
         while self.compiling:
             try:
-                request, source, early = self._done.get(wait > 0 and not results, wait)
+                request, done, early = self._done.get(wait > 0 and not results, wait)
             except queue.Empty:
                 break
-            if self._sources.get(request.id) is not source:
+            source = self._sources.get(request.id)
+            if source is None or source.future is not done:
                 continue  # Removed while it compiled.
             if (error := source.future.exception()) is not None:
                 self.remove(request.id)
