@@ -18,7 +18,9 @@ formats = pytest.mark.parametrize("format", FORMATS, ids=str)
 @formats
 @pytest.mark.parametrize("tokens", [1, 11, 37, 300])
 def test_linear(card, random, dtype, format, tokens):
-    rows, inputs = 96, 2304
+    # Many tokens have the weight decoded first, which is slow in the interpreter. `test_embed`
+    # takes that kernel over longer rows.
+    rows, inputs = 96, 768 if tokens == 300 and card.device.type == "cpu" else 2304
     x, norm, bias = random(tokens, inputs), Norm(random(inputs), 1e-2), random(rows)
     weight = quantize(random(rows, inputs, std=inputs**-0.5) * random(rows, 1), *format)
     options = {"gate": "silu", "residual": random(tokens, rows // 2)}
