@@ -22,6 +22,7 @@ def main(folder, prompts, options):
         "tokens": [list(r.outputs[0].token_ids) for r in llm.generate(prompts, greedy)],
         "hosts": workers.hosts,
         "pids": [rank.pid for rank in workers.ranks],
+        "niceness": [psutil.Process(rank.pid).nice() for rank in workers.ranks],
         "listening": sorted({c.laddr.ip.removeprefix("::ffff:") for c in listening}),
     }
     os.kill(report["pids"][-1], signal.SIGSTOP)

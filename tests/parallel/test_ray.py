@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from fleetwing.core.errors import ConfigError
+from fleetwing.engine.ranks import ray_actors
 from tests.server.live import gone, wait_for
 from tests.tiny import prompt
 
@@ -31,13 +34,17 @@ class Node:
         self.namespace = os.readlink(self.path)
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
         self.env |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": home, "OMP_NUM_THREADS": "1"}
+        # Ray gets an empty home, in which each rank would compile every kernel again.
+        self.env.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
         self.home = home
         self.run("ip", "link", "set", "lo", "up")
 
     def run(self, *command, **env):
         with tempfile.TemporaryFile("w+") as log:  # Ray's daemons would hold a pipe open.
             entered = ["nsenter", f"--net={self.path}", *command]
-            done = subprocess.run(entered, env=self.env | env, stdout=log, stderr=log, timeout=120)
+            limited = ["timeout", "--signal=ABRT", "--kill-after=5", "120", *entered]
+            env = self.env | env | {"PYTHONFAULTHANDLER": "1"}  # A hang ends with its stacks.
+            done = subprocess.run(limited, env=env, stdout=log, stderr=log)
             log.seek(0)
             output = log.read()
         assert done.returncode == 0, output
@@ -88,6 +95,7 @@ def assert_right_and_supervised(model, report, nodes):
     for tokens, reply in zip(PROMPTS, report["tokens"], strict=True):
         assert len(reply) == 8
         assert model.logits(tokens + reply)[len(tokens) - 1 : -1].argmax(-1).tolist() == reply
+    assert set(report["niceness"]) == {os.nice(0)}
     rank, host = len(report["pids"]) - 1, report["hosts"][-1]
     assert report["error"] == f"Rank {rank}, on {host}, has not answered for 3 seconds."
     assert report["seconds"] < 15
@@ -125,3 +133,15 @@ def test_without_a_cluster_one_is_started_on_loopback_and_ended(tiny_llama, node
     assert report["listening"] == ["127.0.0.1"]
     assert_right_and_supervised(tiny_llama, report, [alone])
     wait_for(lambda: [p.pid for p in alone.processes()] == [alone.holder.pid], 30)
+
+
+@pytest.mark.parametrize(("listens", "cause"), [(True, "no answer in 1 s"), (False, "Refused")])
+def test_a_rank_that_cannot_be_reached_is_named(monkeypatch, listens, cause):
+    monkeypatch.setattr(ray_actors, "PLACEMENT_TIMEOUT", 1)
+    with socket.socket() as mute:
+        mute.bind(("127.0.0.1", 0))
+        if listens:
+            mute.listen()
+
+        with pytest.raises(ConfigError, match=f"Rank 3 cannot be reached at 127.0.0.1:.*{cause}"):
+            ray_actors.connect_to_rank(3, *mute.getsockname(), b"key")

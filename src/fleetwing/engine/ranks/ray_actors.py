@@ -7,11 +7,12 @@ import os
 import secrets
 import shutil
 import socket
+import struct
 import sys
 import tempfile
 from collections.abc import Iterator
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Client, Connection, Listener
+from multiprocessing.connection import Connection, Listener, answer_challenge, deliver_challenge
 from pathlib import Path
 from typing import Any
 
@@ -82,8 +83,7 @@ class RayActors:
             place = hosts[:rank].count(host)
             index = 0 if on_gpus else place  # Ray shows an actor its own GPU alone.
             seat = Seat(host, place, hosts.count(host), device, index, store)
-            with Client((host, port), authkey=key) as connection:
-                workers.append((_socket_of(connection), seat))
+            workers.append((connect_to_rank(rank, host, port, key), seat))
         return workers
 
     def how_it_ended(self, rank: int) -> str:
@@ -162,10 +162,33 @@ class RayActors:
                 f"Ray has found no room in {PLACEMENT_TIMEOUT} seconds for {need}.",
                 fix="See what else uses the cluster, with `ray status`.",
             )
-        kind: Any = ray.remote(num_gpus=int(on_gpus), num_cpus=int(not on_gpus))(Actor)
+        # At Ray's usual niceness of 15, any busy process starves a rank, and the others wait.
+        priority = {"env_vars": {"RAY_worker_niceness": "0"}}
+        gpus = int(on_gpus)
+        kind: Any = ray.remote(num_gpus=gpus, num_cpus=1 - gpus, runtime_env=priority)(Actor)
         for rank in range(config.world_size):
             bundle = PlacementGroupSchedulingStrategy(self._placement, rank // size)
             self._actors.append(kind.options(scheduling_strategy=bundle).remote())
+
+
+def connect_to_rank(rank: int, host: str, port: int, key: bytes) -> socket.socket:
+    """As `multiprocessing.connection.Client` does, which would wait for ever."""
+    try:
+        handle = socket.create_connection((host, port), PLACEMENT_TIMEOUT)
+        handle.settimeout(None)
+        patience = struct.pack("ll", PLACEMENT_TIMEOUT, 0)
+        handle.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, patience)
+        with Connection(handle.detach()) as connection:
+            answer_challenge(connection, key)
+            deliver_challenge(connection, key)
+            return _socket_of(connection)
+    except (OSError, EOFError, AuthenticationError) as error:
+        silent = isinstance(error, TimeoutError | BlockingIOError)
+        cause = f"no answer in {PLACEMENT_TIMEOUT} seconds" if silent else repr(error)
+        raise ConfigError(
+            f"Rank {rank} cannot be reached at {host}:{port}: {cause}.",
+            fix="Let the nodes reach each other on every TCP port, and check `ray status`.",
+        ) from None
 
 
 def _started_here() -> str | None:
