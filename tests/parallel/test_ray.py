@@ -16,10 +16,12 @@ import pytest
 
 from fleetwing.core.errors import ConfigError
 from fleetwing.engine.ranks import ray_actors
+from fleetwing.engine.ranks.supervisor import LOADING_TIMEOUT
 from tests.server.live import gone, wait_for
 from tests.tiny import prompt
 
 HEAD, OTHER = "10.213.0.1", "10.213.0.2"
+HUNG = LOADING_TIMEOUT + 60  # Seconds. Any sooner, and a slow machine would pass for a hang.
 PROMPTS = [prompt(length, length) for length in (3, 19, 45)]
 SMALL = {"dtype": "float32", "device": "cpu", "max_num_batched_tokens": 16, "worker_timeout": 3}
 
@@ -42,7 +44,7 @@ class Node:
     def run(self, *command, **env):
         with tempfile.TemporaryFile("w+") as log:  # Ray's daemons would hold a pipe open.
             entered = ["nsenter", f"--net={self.path}", *command]
-            limited = ["timeout", "--signal=ABRT", "--kill-after=5", "120", *entered]
+            limited = ["timeout", "--signal=ABRT", "--kill-after=5", str(HUNG), *entered]
             env = self.env | env | {"PYTHONFAULTHANDLER": "1"}  # A hang ends with its stacks.
             done = subprocess.run(limited, env=env, stdout=log, stderr=log)
             log.seek(0)
