@@ -52,25 +52,38 @@ def request(tokens, count, **fields):
     return Request(next(_ids), tokens, count, **{"logprobs": 2, **fields})
 
 
+def collect(out, results):
+    for id_, cached in out.started.items():
+        results[id_].cached = cached
+    for id_, token in zip(out.ids, out.tokens, strict=True):
+        results[id_].tokens.append(token)
+    for id_, scores in out.logprobs.items():
+        results[id_].logprobs += scores
+    for id_, scores in out.prompt_logprobs.items():
+        results[id_].prompt_logprobs += scores
+    for id_, finish in out.finished.items():
+        results[id_].finish = finish
+
+
 def run(engine, requests):
     """Run the requests together, to their end."""
     results = {r.id: Result() for r in requests}
     for r in requests:
         engine.add(r)
     while engine.busy:
-        out = engine.step()
-        for id_, cached in out.started.items():
-            results[id_].cached = cached
-        for id_, token in zip(out.ids, out.tokens, strict=True):
-            results[id_].tokens.append(token)
-        for id_, scores in out.logprobs.items():
-            results[id_].logprobs += scores
-        for id_, scores in out.prompt_logprobs.items():
-            results[id_].prompt_logprobs += scores
-        for id_, finish in out.finished.items():
-            results[id_].finish = finish
+        collect(engine.step(), results)
     assert engine.stats.slots_in_use == 0
     return list(results.values())
+
+
+def assert_same(results, expected, ties=0):
+    """Among many tokens, some rank is bound to be decided by rounding: allow for `ties`."""
+    for got, wanted in zip(results, expected, strict=True):
+        assert (got.tokens, got.finish) == (wanted.tokens, wanted.finish)
+        for kind in ("logprobs", "prompt_logprobs"):
+            for a, b in zip(getattr(got, kind), getattr(wanted, kind), strict=True):
+                assert abs(a.rank - b.rank) <= ties and a.top_ids == b.top_ids
+                assert a.logprob == pytest.approx(b.logprob, abs=1e-4)
 
 
 class Oracle:

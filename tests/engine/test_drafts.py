@@ -14,7 +14,7 @@ from fleetwing.scheduler.drafters import NgramDrafter
 from fleetwing.scheduler.sequence import Sequence
 from tests import hybrids, tiny
 from tests.text import kit
-from tests.tiny import prompt, request, run
+from tests.tiny import assert_same, prompt, request, run
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3}
 MTP = {"method": "mtp", "num_speculative_tokens": 3}
@@ -61,15 +61,6 @@ class Knowing:
         reply = self.replies[tuple(seq.request.prompt)] + [1] * count
         places = range(len(seq.output), len(seq.output) + count)
         return [reply[i] ^ (i % self.wrong == 0) for i in places]
-
-
-def assert_same(results, expected):
-    for got, wanted in zip(results, expected, strict=True):
-        assert (got.tokens, got.finish) == (wanted.tokens, wanted.finish)
-        for kind in ("logprobs", "prompt_logprobs"):
-            for a, b in zip(getattr(got, kind), getattr(wanted, kind), strict=True):
-                assert (a.rank, a.top_ids) == (b.rank, b.top_ids)
-                assert a.logprob == pytest.approx(b.logprob, abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["full", "windowed", "recurrent"])

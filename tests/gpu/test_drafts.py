@@ -7,13 +7,12 @@ from tests.engine.test_drafts import (
     MTP,
     NGRAM,
     Knowing,
-    assert_same,
     draft_model,
     head_drafts,
     requests,
 )
 from tests.gpu.accuracy import MODEL, Judge, licence_tokens
-from tests.tiny import prompt, request, run
+from tests.tiny import assert_same, prompt, request, run
 
 SMALL = {"device": "cuda", "max_num_batched_tokens": 32, "max_num_seqs": 4, "kv_cache_tokens": 4096}
 
