@@ -7,7 +7,6 @@ import torch
 from fleetwing import ConfigError, ModelError
 from fleetwing.core.config import Config
 from fleetwing.layers.batch import Batch
-from fleetwing.layers.mesh import Mesh
 from fleetwing.models.loader import load_model
 from fleetwing.ops.attention import CacheView, Layout, plan_attention
 from fleetwing.ops.cache import empty_cache
@@ -16,9 +15,9 @@ from tests import hybrids, tiny
 CPU = torch.device("cpu")
 
 
-def load(folder, predictor=True, mesh=None, **options):
+def load(folder, predictor=True, **options):
     config = Config.from_options(folder, dtype="float32", **options).model
-    return load_model(config, CPU, 2**30, mesh=mesh or Mesh(), predictor=predictor)
+    return load_model(config, CPU, 2**30, predictor=predictor)
 
 
 def predict(predictor, following, previous):
@@ -60,8 +59,9 @@ def test_a_head_that_cannot_run_is_refused_with_the_reason(tmp_path, tiny_llama)
         load(tiny_llama.folder)
     with pytest.raises(ConfigError, match="not run on the native decoder"):
         load(tmp_path, model_impl="transformers")
-    with pytest.raises(ConfigError, match="cannot run in a pipeline"):
-        load(tmp_path, mesh=Mesh(stages=2))
+    with pytest.raises(ConfigError, match="pipeline"):
+        mtp = {"method": "mtp", "num_speculative_tokens": 1}
+        load(tmp_path, speculative_config=mtp, pipeline_parallel_size=2)
     hybrids.edit(tmp_path, lambda tensors: tensors | {"mtp.norm.weight": torch.ones(64)})
     with pytest.raises(ModelError, match=r"missing: mtp\.fc"):
         load(tmp_path)

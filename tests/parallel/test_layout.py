@@ -52,8 +52,8 @@ def test_every_id_is_embedded_once_and_padding_has_no_logits(size, added, ranks,
     ids, hidden = torch.arange(size, dtype=torch.int32), torch.randn(3, 8)
 
     def work(mesh):
-        weights = Weights(torch.float32, CPU, mesh=mesh)
-        vocabulary = Vocabulary(weights, size, 8, "table", head, added=added)
+        weights = Weights(torch.float32, CPU, mesh=mesh, original_tokens=size - added)
+        vocabulary = Vocabulary(weights, size, 8, "table", head)
         for name, target in weights.targets.items():
             target.put(tensors[name])
         logits = vocabulary.head(hidden, out=torch.full((3, size), torch.nan))

@@ -1,10 +1,13 @@
 """Models in several processes, against Transformers."""
 
+import json
+
 import psutil
 import pytest
 
 from fleetwing.core.errors import ConfigError
 from fleetwing.core.request import Sampling
+from fleetwing.layers.embedding import Vocabulary
 from tests import tiny
 from tests.models import seeing
 from tests.tiny import prompt, request, run
@@ -119,3 +122,21 @@ def test_a_refusal_in_the_workers_reaches_the_caller_and_leaves_none(tiny_llama)
     ):
         tiny_llama.engine(tensor_parallel_size=3)
     assert psutil.Process().children() == before
+
+
+def added_spans(runner):
+    (vocabulary,) = {m for m in runner.model.modules() if isinstance(m, Vocabulary)}
+    return [span[:2] for span in vocabulary.shard.spans]
+
+
+@pytest.mark.parametrize(("path", "tied"), [("native", False), ("transformers", True)])
+def test_added_tokens_are_sharded_apart(tmp_path, start, path, tied):
+    model = tiny.build(tmp_path, tie_word_embeddings=tied)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 270}))
+    engine = start(model, tensor=2, model_impl=path, hf_overrides={"vocab_size": tiny.VOCAB})
+
+    model.check(engine, [[0, 159, 160, 269, 270, 301, 302, 319], *PROMPTS], 8)
+    assert_scores_prompts(model, engine)
+    spans = [[(0, 160), (270, 302)], [(160, 270), (302, 320)]]
+    assert engine.on_every_rank(added_spans) == spans

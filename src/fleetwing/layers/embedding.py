@@ -13,7 +13,7 @@ class Vocabulary(nn.Module):
     """The embedding and the output head. When they are tied, the head's weight serves both.
 
     In a pipeline the last stage has the head, and the first the embedding, unless every stage
-    `embeds`. `added` counts the last tokens, which are sharded apart from the original ones.
+    `embeds`. Tokens that were added are sharded apart from the original ones.
     """
 
     head: Linear
@@ -26,12 +26,12 @@ class Vocabulary(nn.Module):
         embedding: str,
         head: str | None,
         bias: bool = False,
-        added: int = 0,
         embeds: bool = False,
     ) -> None:
         super().__init__()
         self.mesh = mesh = weights.mesh
         self.embeds, self.hidden, self.dtype = embeds or mesh.first, hidden, weights.dtype
+        added = max(size - (weights.original_tokens or size), 0)
         self.shard = vocabulary_shard(size, added, mesh.rank, mesh.size) if mesh.size > 1 else None
         self.names, self.table = (embedding, head), None
         if head and self.embeds:

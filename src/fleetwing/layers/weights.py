@@ -43,6 +43,7 @@ class Weights:
         mesh: Mesh = ALONE,
         offload: "Offload | None" = None,
         adapted: bool = False,
+        original_tokens: int | None = None,
     ) -> None:
         self.dtype = dtype
         self.device = device
@@ -50,6 +51,7 @@ class Weights:
         self.mesh = mesh
         self.offload = offload
         self.adapted = adapted  # Adapters may come, and they can change nothing but a Linear.
+        self.original_tokens = original_tokens  # The vocabulary before any was added, if known.
         self.targets: dict[str, Target] = {}
         self.nbytes = 0  # Of those that are on the device.
         self._left: set[str] = set()
@@ -57,8 +59,8 @@ class Weights:
     def blank(self, device: torch.device, mesh: Mesh | None = None) -> "Weights":
         """The same settings, with nothing allocated."""
         offload = self.offload and self.offload.blank(device)
-        mesh = mesh or self.mesh
-        return Weights(self.dtype, device, self.quantization, mesh, offload, self.adapted)
+        kept = self.adapted, self.original_tokens
+        return Weights(self.dtype, device, self.quantization, mesh or self.mesh, offload, *kept)
 
     @property
     def device_bytes(self) -> int:

@@ -24,6 +24,7 @@ from fleetwing.models.settings import (
     batched_length,
     check_fit,
     choose_dtype,
+    stated_vocabulary,
     unsteady,
     with_current_keys,
 )
@@ -55,12 +56,14 @@ def load_model(
     predictor: bool = False,
 ) -> Model:
     """`adapted` says that adapters will follow. `predictor` loads the prediction head too."""
-    hub_config = read_config(fetch(config.model, config.revision), config.hf_overrides)
+    folder = fetch(config.model, config.revision)
+    hub_config = read_config(folder, config.hf_overrides)
     model_type = hub_config.get("model_type")
     if not isinstance(model_type, str):
         raise ModelError("config.json names no model_type.", fix="Add it with --hf-overrides.")
     wanted = check_scheme(hub_config, quantization)
-    weights = Weights(choose_dtype(config, hub_config), device, wanted, mesh, offload, adapted)
+    dtype, original = choose_dtype(config, hub_config), stated_vocabulary(read_config(folder, None))
+    weights = Weights(dtype, device, wanted, mesh, offload, adapted, original)
 
     why = "--model-impl asks for Transformers' code."
     if config.model_impl != "transformers":
@@ -75,7 +78,7 @@ def load_model(
             why = error.message
         else:
             log.info(f"Model path: native. Fleetwing has its own decoder for {model_type}.")
-            spec = with_predictor(spec, predictor, mesh)
+            spec = with_predictor(spec, predictor)
             return _load_native(config, spec, vision, length, weights, free_bytes)
 
     if predictor:

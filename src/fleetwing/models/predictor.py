@@ -9,7 +9,6 @@ from fleetwing.layers.attention import Attention
 from fleetwing.layers.batch import Batch
 from fleetwing.layers.embedding import Vocabulary
 from fleetwing.layers.linear import Linear
-from fleetwing.layers.mesh import Mesh
 from fleetwing.layers.norm import make_norm
 from fleetwing.layers.spec import ExpertsSpec
 from fleetwing.layers.weights import Weights
@@ -67,17 +66,12 @@ class Predictor(Model):
         return rms_norm(hidden, self.norm)
 
 
-def with_predictor(spec: DecoderSpec, wanted: bool, mesh: Mesh) -> DecoderSpec:
+def with_predictor(spec: DecoderSpec, wanted: bool) -> DecoderSpec:
     """The spec has a head after this only if it is to be loaded."""
     if not wanted:
         return replace(spec, predictor=None)
     if spec.predictor is None:
         raise no_predictor("it has none of a kind that Fleetwing runs")
-    if mesh.stages > 1:
-        raise ConfigError(
-            "A prediction head cannot run in a pipeline.",
-            fix="Use --tensor-parallel-size in place of --pipeline-parallel-size.",
-        )
     return replace(spec, unused=tuple(name for name in spec.unused if name != PREFIX))
 
 

@@ -35,6 +35,12 @@ def choose_dtype(config: ModelConfig, hub_config: HubConfig) -> torch.dtype:
     return DTYPES[name]
 
 
+def stated_vocabulary(hub_config: HubConfig) -> int | None:
+    text = hub_config.get("text_config")
+    size = (text if isinstance(text, dict) else hub_config).get("vocab_size")
+    return size if isinstance(size, int) and size > 0 else None
+
+
 def choose_length(config: ModelConfig, supported: int) -> int:
     if config.max_model_len and config.max_model_len > supported:
         raise ConfigError(
