@@ -110,7 +110,9 @@ def test_idle_compilations_are_reused_and_bounded(bench, monkeypatch):
 def test_a_matcher_that_failed_passes_nothing_on(bench, loaded):
     bench.add([0])
     bench.settle()
-    assert "cannot be enforced" in bench.grammars.advance(0, *loaded[1].tokenizer.encode("z"))
+    assert (
+        "cannot be enforced" in bench.grammars.advance_all([0], loaded[1].tokenizer.encode("z"))[0]
+    )
     bench.grammars.remove(0)
     bench.add([1])
     assert bench.settle() == {1: None} and len(bench.compiles) == 2

@@ -63,7 +63,7 @@ class Model:
             token = rng.choice(markers if markers and rng.random() < 0.4 else allowed)
             if token == self.tokenizer.end_id:
                 return tokens
-            assert self.grammars.advance(0, token) is None
+            assert not self.grammars.advance_all([0], [token])
             tokens.append(token)
         pytest.fail("the grammar never ended")
 
@@ -72,7 +72,7 @@ class Model:
         for token in [*self.tokenizer.encode(text), self.tokenizer.end_id]:
             if token not in self.allowed():
                 return False
-            self.grammars.advance(0, token)
+            self.grammars.advance_all([0], [token])
         return True
 
     def replies(self, chat, constraint=None):
@@ -185,7 +185,7 @@ def test_end_tokens_repeat_after_the_end(plain):
     assert plain.accepts(plain.grammar(choice=["a"]), "a")
     for _ in range(3):
         assert plain.allowed() == [plain.tokenizer.end_id]
-        assert plain.grammars.advance(0, plain.tokenizer.end_id) is None
+        assert not plain.grammars.advance_all([0], [plain.tokenizer.end_id])
 
 
 def test_masks_of_many_rows_and_removal_while_compiling(plain):
@@ -198,7 +198,7 @@ def test_masks_of_many_rows_and_removal_while_compiling(plain):
     ready = []
     while grammars.compiling:
         ready += [request.id for request, _ in grammars.ready(30)]
-    assert sorted(ready) == list(range(1, 8)) and 8 not in grammars
+    assert sorted(ready) == list(range(1, 8)) and 8 not in grammars._sources
     bits = np.unpackbits(grammars.masks(sorted(ready)).view(np.uint8), axis=1, bitorder="little")
     assert np.nonzero(bits)[1].tolist() == plain.tokenizer.encode("abcdefg")
 
@@ -227,7 +227,7 @@ def test_drafts_get_the_masks_that_single_steps_would(plain, grammar, drafts, co
 
     expected = [grammars.masks([0])]
     for token in drafts[:count]:
-        assert grammars.advance(0, token) is None
+        assert not grammars.advance_all([0], [token])
         expected.append(grammars.masks([0]))
     assert np.array_equal(masks, np.concatenate([*expected, grammars.masks([20])]))
 
@@ -241,11 +241,11 @@ def test_trying_drafts_leaves_no_trace_on_a_walk(model):
         expected = []
         for token in tokens:
             expected.append(grammars.masks([0])[0])
-            grammars.advance(0, token)
+            grammars.advance_all([0], [token])
         assert model.start(grammar) is None
         for at in range(len(tokens) - 4):
             grammars.allowed(0, [tokens[at], rng.randrange(256), rng.randrange(256)])
             assert grammars.allowed(0, tokens[at : at + 3]) == 3
             masks = grammars.masks([0], {0: tokens[at : at + 3]})
             assert np.array_equal(masks, expected[at : at + 4])
-            assert grammars.advance(0, tokens[at]) is None
+            assert not grammars.advance_all([0], [tokens[at]])

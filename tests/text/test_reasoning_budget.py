@@ -42,11 +42,11 @@ def stubborn(model, prompt, lead, thought):
     for token in model.tokenizer.encode(thought):
         if token not in model.allowed():
             break
-        assert model.grammars.advance(0, token) is None
+        assert not model.grammars.advance_all([0], [token])
         tokens.append(token)
     while model.tokenizer.end_id not in (allowed := model.allowed()):
         tokens.append(rng.choice(allowed))
-        assert model.grammars.advance(0, tokens[-1]) is None and len(tokens) < 1000
+        assert not model.grammars.advance_all([0], [tokens[-1]]) and len(tokens) < 1000
     return Reply().extend(prompt.parser().feed(model.tokenizer.decode(tokens), last=True))
 
 

@@ -35,9 +35,6 @@ class Grammars:
     def compiling(self) -> bool:
         return len(self._sources) > len(self._matchers)
 
-    def __contains__(self, request_id: int) -> bool:
-        return request_id in self._sources
-
     def preload(self) -> None:
         """Read the vocabulary now, since doing so for the first grammar would pause the loop."""
         self._compiler.preload()
@@ -110,10 +107,6 @@ class Grammars:
             executor = self._compiler.executor
             fill.fill_next_token_bitmask_par_with_draft_tokens(executor, drafted, masks)
         return np.ascontiguousarray(masks[:, : self._words])
-
-    def advance(self, request_id: int, token: int) -> str | None:
-        """Consume a sampled token. Returns why, if the grammar can be followed no further."""
-        return self.advance_all([request_id], [token]).get(request_id)
 
     def advance_all(self, request_ids: Sequence[int], tokens: Sequence[int]) -> dict[int, str]:
         """Consume a step's tokens, and return the failures. Requests without a grammar pass."""
