@@ -46,6 +46,19 @@ def test_recurrent_states_share_the_room_and_bound_the_batch(tmp_path):
     model.check(engine, [tiny.prompt(9, seed) for seed in range(4)], 10)
 
 
+def test_a_recurrent_draft_model_s_states_are_in_the_plan(tiny_llama, tmp_path):
+    draft = hybrids.build(tmp_path, "qwen3_5")
+    drafting = {"model": str(draft.folder), "num_speculative_tokens": 1}
+    engine = engine_with_room_for(tiny_llama, 1800, speculative_config=drafting)
+    runner, drafts = engine.runner, engine.runner.drafter.steps
+
+    states = sum(part.nbytes for state in drafts._states for part in state)
+    caches = sum(cache.nbytes for cache in runner.steps._caches + drafts._caches)
+    scratch = scratch_bytes(tiny.VOCAB, 1024, runner.limits.entries)
+    held = runner.model.weight_bytes + drafts.model.weight_bytes + states + caches + scratch
+    assert 0 <= runner.platform.memory()[0] - held < states / 4
+
+
 def test_a_named_context_that_does_not_fit_is_refused(tiny_llama):
     with pytest.raises(ConfigError, match=r"holds 300 tokens.* need 500.*--max-model-len 300"):
         engine_with_room_for(tiny_llama, 300, max_model_len=500)

@@ -17,6 +17,7 @@ from fleetwing.core.cache import Capacity
 from fleetwing.core.step import StepPlan
 from fleetwing.models.model import Model
 from fleetwing.ops.cache import slot_bytes
+from fleetwing.ops.recurrent import state_bytes
 from fleetwing.ops.table import lookup
 from fleetwing.platforms import Platform
 from fleetwing.runner.steps import Steps
@@ -32,7 +33,7 @@ class Row:
     pages: list[np.ndarray] = field(default_factory=list)
 
 
-class Drafter:
+class DraftRunner:
     def __init__(
         self,
         platform: Platform,
@@ -51,6 +52,7 @@ class Drafter:
         self._rows: dict[int, Row] = {}
         # A recurrent model has two states for each row that drafts: after `done`, and after drafts.
         self._seats = min(limits.draft_entries // 2, limits.rows) if model.state_specs else 0
+        self.state_bytes = (2 * self._seats + 1) * sum(map(state_bytes, model.state_specs))
         self._seated: OrderedDict[int, int] = OrderedDict()  # The least recently used first.
         self._computed = np.zeros(0, bool)  # By page: whether it has the drafter's keys too.
 

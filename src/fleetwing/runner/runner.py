@@ -17,7 +17,7 @@ from fleetwing.models.model import Model
 from fleetwing.ops.attention import Layout
 from fleetwing.ops.op import using
 from fleetwing.platforms import Platform
-from fleetwing.runner.drafter import Drafter
+from fleetwing.runner.drafter import DraftRunner
 from fleetwing.runner.residence import Residence
 from fleetwing.runner.sampler import CHUNK, Masks
 from fleetwing.runner.steps import Steps
@@ -41,8 +41,7 @@ def on_platform(
 
 
 class Runner:
-    residence: Residence  # Set at start-up, as is the next.
-    residents: list[tuple[Residence, Model]]  # With any draft model.
+    residents: list[tuple[Residence, Model]]  # Set at start-up: the model, then any draft model.
 
     def __init__(
         self,
@@ -74,7 +73,7 @@ class Runner:
         if draft:
             pool = next(pool for spec, pool in pools.items() if not spec.window)
             predicts = draft is model.predictor
-            self.drafter = Drafter(platform, draft, limits, self.table, pool, predicts)
+            self.drafter = DraftRunner(platform, draft, limits, self.table, pool, predicts)
             self._all_steps.append(self.drafter.steps)
 
     @on_platform

@@ -59,8 +59,7 @@ def start_runner(
         if model.offload:
             platform = with_offload(platform, model.offload)
             log.info(f"Offloaded {model.offload.nbytes / GIB:.2f} GiB of weights to the host.")
-        residence = Residence(model, platform)
-        residents = [(residence, model)]
+        residents = [(Residence(model, platform), model)]
         draft = load_draft(config, model, platform.device, budget - model.weight_bytes)
         if draft and draft is not model.predictor:
             residents.append((Residence(draft, platform), draft))
@@ -73,7 +72,7 @@ def start_runner(
         with _timed(seconds, "adapters"), torch.inference_mode():
             model = Adapted(model, config.lora, platform.device, limits.rows, budget)
     runner = _runner(platform, model, limits, draft, group)
-    runner.residence, runner.residents = residence, residents
+    runner.residents = residents
     planner = _planner(runner)
     recurrent = any(everyones(bool(model.state_specs)))
 
@@ -181,7 +180,7 @@ def _working_bytes(runner: Runner, free_beside_weights: int, sharers: int) -> in
     platform, model, limits = runner.platform, runner.model, runner.limits
     scratch = scratch_bytes(model.vocab_size, limits.max_length, limits.entries)
     if not platform.tuning.own_memory or not _is_batched(model):
-        return scratch
+        return scratch + (runner.drafter.state_bytes if runner.drafter else 0)
     runner.rehearse(largest=True)
     held = max((free_beside_weights - platform.memory()[0]) // sharers, 0)
     # Captured steps keep activations of their own, in proportion to the largest one's tokens.

@@ -10,12 +10,14 @@ from fleetwing.runner.runner import Runner, on_platform
 
 @on_platform
 def check_weights(runner: Runner, tensors: dict[str, Tensor]) -> None:
-    runner.residence.check(tensors)
+    residence, _ = runner.residents[0]
+    residence.check(tensors)
 
 
 @on_platform
 def update_weights(runner: Runner, tensors: dict[str, Tensor]) -> None:
-    runner.residence.update(tensors)
+    residence, _ = runner.residents[0]
+    residence.update(tensors)
     runner.model.weights_changed()
 
 
