@@ -41,7 +41,8 @@ def on_platform(
 
 
 class Runner:
-    residents: list[tuple[Residence, Model]]  # Set at start-up: the model, then any draft model.
+    residence: Residence  # Set at start-up, as is the next.
+    residents: list[tuple[Residence, Model]]  # With any draft model.
 
     def __init__(
         self,

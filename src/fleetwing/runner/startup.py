@@ -59,7 +59,8 @@ def start_runner(
         if model.offload:
             platform = with_offload(platform, model.offload)
             log.info(f"Offloaded {model.offload.nbytes / GIB:.2f} GiB of weights to the host.")
-        residents = [(Residence(model, platform), model)]
+        residence = Residence(model, platform)
+        residents = [(residence, model)]
         draft = load_draft(config, model, platform.device, budget - model.weight_bytes)
         if draft and draft is not model.predictor:
             residents.append((Residence(draft, platform), draft))
@@ -72,7 +73,7 @@ def start_runner(
         with _timed(seconds, "adapters"), torch.inference_mode():
             model = Adapted(model, config.lora, platform.device, limits.rows, budget)
     runner = _runner(platform, model, limits, draft, group)
-    runner.residents = residents
+    runner.residence, runner.residents = residence, residents
     planner = _planner(runner)
     recurrent = any(everyones(bool(model.state_specs)))
 

@@ -10,14 +10,12 @@ from fleetwing.runner.runner import Runner, on_platform
 
 @on_platform
 def check_weights(runner: Runner, tensors: dict[str, Tensor]) -> None:
-    residence, _ = runner.residents[0]
-    residence.check(tensors)
+    runner.residence.check(tensors)
 
 
 @on_platform
 def update_weights(runner: Runner, tensors: dict[str, Tensor]) -> None:
-    residence, _ = runner.residents[0]
-    residence.update(tensors)
+    runner.residence.update(tensors)
     runner.model.weights_changed()
 
 
