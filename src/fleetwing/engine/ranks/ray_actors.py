@@ -7,7 +7,6 @@ import os
 import secrets
 import shutil
 import socket
-import struct
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ from typing import Any
 from fleetwing.core.config import Config, ParallelConfig
 from fleetwing.core.errors import ConfigError
 from fleetwing.engine.ranks.messages import Seat
+from fleetwing.engine.ranks.supervisor import limit_reads
 from fleetwing.engine.ranks.worker import Worker
 
 PLACEMENT_TIMEOUT = 60  # Seconds.
@@ -176,8 +176,7 @@ def connect_to_rank(rank: int, host: str, port: int, key: bytes) -> socket.socke
     try:
         handle = socket.create_connection((host, port), PLACEMENT_TIMEOUT)
         handle.settimeout(None)
-        patience = struct.pack("ll", PLACEMENT_TIMEOUT, 0)
-        handle.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, patience)
+        limit_reads(handle, PLACEMENT_TIMEOUT)
         with Connection(handle.detach()) as connection:
             answer_challenge(connection, key)
             deliver_challenge(connection, key)

@@ -19,6 +19,11 @@ from fleetwing.engine.ranks.messages import HEARTBEAT, Failure, Reply, Seat, Sta
 LOADING_TIMEOUT = 300.0  # Seconds. An import or a compiler can hold up a worker's heartbeat.
 
 
+def limit_reads(handle: socket.socket, seconds: float) -> None:
+    """A read that waits longer raises BlockingIOError. Connection cannot use `settimeout`."""
+    handle.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", round(seconds), 0))
+
+
 class Launcher(Protocol):
     def launch(self, config: Config) -> list[tuple[socket.socket, Seat]]:
         """A connection to a new worker, for each rank."""
@@ -42,9 +47,8 @@ class Supervisor:
         self._stopping = threading.RLock()
         self._replies: list[queue.SimpleQueue[Reply | None]] = []
         self._connections: list[Connection] = []
-        patience = struct.pack("ll", round(self._timeout), 0)  # For the rest of a message.
         for own in self._sockets:
-            own.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, patience)
+            limit_reads(own, self._timeout)  # For the rest of a message.
             self._connections.append(Connection(os.dup(own.fileno())))
             self._replies.append(queue.SimpleQueue())
         threading.Thread(target=self._watch, name="fleetwing-supervisor", daemon=True).start()
