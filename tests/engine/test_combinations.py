@@ -1,7 +1,4 @@
-"""Random mixtures of settings and traffic. Each reply must be the one that a plain engine gives.
-
-More of them: FLEETWING_TEST_TRIALS=100 pytest tests/engine/test_combinations.py
-"""
+"""Random mixtures of settings and traffic. Each reply must be the one that a plain engine gives."""
 
 import os
 import random
@@ -104,7 +101,7 @@ def test_no_setting_and_no_neighbour_changes_a_reply(models, monkeypatch, family
     lora = rng.random() < 0.25
     plain = engine_for(model, lora, enable_prefix_caching=False)
     engine = random_engine(rng, model, list(models.values()), lora)
-    texts, wanted, got, open_ids, aborted = [tiny.prompt(30, trial)], {}, {}, set(), set()
+    texts, wanted, got, aborted = [tiny.prompt(30, trial)], {}, {}, set()
 
     while len(wanted) < 24 or engine.busy:
         while len(wanted) < 24 and rng.random() < 0.2:
@@ -112,15 +109,12 @@ def test_no_setting_and_no_neighbour_changes_a_reply(models, monkeypatch, family
             (wanted[asked.id],) = tiny.run(plain, [asked])
             texts.append(asked.prompt + wanted[asked.id].tokens)
             got[asked.id] = tiny.Result()
-            open_ids.add(asked.id)
             engine.add(asked)
-        if open_ids and rng.random() < 0.02:
-            engine.abort(leaving := rng.choice(sorted(open_ids)))
-            open_ids.remove(leaving)
+        unfinished = [id_ for id_ in got if not got[id_].finish and id_ not in aborted]
+        if unfinished and rng.random() < 0.02:
+            engine.abort(leaving := rng.choice(unfinished))
             aborted.add(leaving)
-        out = engine.step()
-        tiny.collect(out, got)
-        open_ids -= out.finished.keys()
+        tiny.collect(engine.step(), got)
 
     kept = sorted(got.keys() - aborted)
     assert kept and engine.stats.slots_in_use == 0

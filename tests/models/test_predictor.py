@@ -59,7 +59,7 @@ def test_a_head_that_cannot_run_is_refused_with_the_reason(tmp_path, tiny_llama)
         load(tiny_llama.folder)
     with pytest.raises(ConfigError, match="not run on the native decoder"):
         load(tmp_path, model_impl="transformers")
-    with pytest.raises(ConfigError, match="pipeline"):
+    with pytest.raises(ConfigError, match="mtp do not work with --pipeline-parallel-size"):
         mtp = {"method": "mtp", "num_speculative_tokens": 1}
         load(tmp_path, speculative_config=mtp, pipeline_parallel_size=2)
     hybrids.edit(tmp_path, lambda tensors: tensors | {"mtp.norm.weight": torch.ones(64)})
