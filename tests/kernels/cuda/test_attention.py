@@ -143,6 +143,16 @@ def test_a_long_row_of_wide_heads_is_cut_into_no_more_parts_than_pay():
     ]
 
 
+def test_rows_are_cut_into_even_shares_and_what_is_left_over_runs_last():
+    card, spec = Card(torch.device("cpu"), 132, 0, False), CacheSpec(32, 8, 128, "float16")
+    layout = lay_out(StepPlan(list(range(32)), [2111] * 32, [1] * 32), Shape(32, True), 32)
+
+    pieces = attention_plan.plan_attention(card, layout, spec).reshape(-1, 8)
+
+    # 132 pieces run at once, so five of equal length for each row would take two whole turns.
+    assert (pieces[:, 3] - pieces[:, 2]).tolist() == [512] * 128 + [64] * 32 + [0] * 4
+
+
 @pytest.mark.parametrize("seed", range(50))
 def test_a_plan_fits_the_room_that_its_shape_gives_it(card, seed):
     rng = np.random.default_rng(seed)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fleetwing.core.cache import CacheSpec
-from fleetwing.kernels.cuda.attention_sizes import tile_rows
+from fleetwing.kernels.cuda.attention_sizes import fills_card, tile_rows
 from fleetwing.kernels.cuda.card import Card, ceil_div, power_of_two
 from fleetwing.ops.attention import Layout
 
@@ -20,7 +20,6 @@ from fleetwing.ops.attention import Layout
 # A tile: first token (or member), tokens, row, first key, end key, first position, split or -1.
 # A member: token, its first part.
 FIELDS = 8
-PIECE_KEYS = 64  # Pieces begin at multiples of this from a token's first key.
 MAX_PREFIX_SPLITS = 8
 MIN_SAVED_BYTES = 8 << 20  # A shared prefix that saves less reading than this is not worth a tile.
 
@@ -44,10 +43,9 @@ def sections(card: Card, spec: CacheSpec, tokens: int, entries: int, plain: bool
     rows = tile_rows(card, spec)
     # Many short pieces with plain loads read memory 3% faster than a few long, pipelined ones.
     # With few rows, though, merging all those parts costs more.
-    programs = power_of_two(entries) * spec.kv_heads
-    streamed = programs >= 64
-    each = 12 if programs > 512 else 8 if programs >= 256 else 6
-    spare = max(card.multiprocessors * (each if streamed else 2) // spec.kv_heads, 1)
+    streamed = power_of_two(entries) * spec.kv_heads >= 64
+    each = 8 if fills_card(entries, spec.kv_heads) else 6 if streamed else 2
+    spare = max(card.multiprocessors * each // spec.kv_heads, 1)
     pieces = parts = entries + spare
     members_at = FIELDS * pieces
     tiles_at = size = members_at
@@ -137,24 +135,27 @@ def _write_pieces(
     ends: np.ndarray,
     prefix_parts: np.ndarray,
 ) -> np.ndarray:
-    """Cut long rows so that every multiprocessor has work. Returns each token's first part."""
-    blocks = (ends - firsts + PIECE_KEYS - 1) // PIECE_KEYS
-    most_blocks = max(ceil_div(int(blocks.sum()), sizes.spare_pieces), 1)
-    pieces = (blocks + most_blocks - 1) // most_blocks
+    """Cut long rows so that every multiprocessor has work. Returns each token's first part.
+
+    No piece is longer than an even share of the work. What each row has left over is shorter, and
+    runs last, so that the card stays full to the end.
+    """
+    keys, unit = ends - firsts, 32 if sizes.streamed else 64
+    span = np.full_like(keys, ceil_div(int(keys.sum()), sizes.spare_pieces))
     if spec.head_dim > 128:
         # One program merges the parts, and each is as large as a key and value for every query
-        # head. With this many it reads as much as a piece does, and more would only slow it.
-        balanced = np.sqrt((ends - firsts) * (spec.kv_heads / spec.heads))
-        pieces = np.minimum(pieces, np.ceil(balanced).astype(pieces.dtype))
+        # head. With pieces this long it reads as much as one does, and more would only slow it.
+        span = np.maximum(span, np.sqrt(keys * (spec.heads / spec.kv_heads)).astype(span.dtype))
+    span += -span % unit
+    pieces = -(-keys // span)
     parts = pieces + prefix_parts
     first_parts = np.cumsum(parts) - parts
 
     entry, index = _expand(pieces)
     whole = (tokens, rows, firsts, ends, first_parts + prefix_parts, first_parts, parts, pieces)
     work = np.array(whole, np.int32)[:, entry]
-    own_blocks, own_pieces = blocks[entry], work[7]
-    work[3] = np.minimum(work[2] + (index + 1) * own_blocks // own_pieces * PIECE_KEYS, work[3])
-    work[2] += index * own_blocks // own_pieces * PIECE_KEYS
+    work[2] += index * span[entry]
+    work[3] = np.minimum(work[2] + span[entry], work[3])
     work[4] += index
     plan[: work.size] = work.T[np.argsort(work[2] - work[3], kind="stable")].ravel()
     return first_parts

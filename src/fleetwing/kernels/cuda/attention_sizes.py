@@ -17,6 +17,12 @@ def tile_rows(card: Card, spec: CacheSpec) -> int:
     return max(rows, power_of_two(spec.heads // spec.kv_heads))
 
 
+def fills_card(entries: int, kv_heads: int) -> bool:
+    """Whether decoding is cut into as many pieces as the card holds at once. Fewer rows would
+    spend too long on merging them."""
+    return power_of_two(entries) * kv_heads >= 256
+
+
 def piece_tile(streamed: bool, rows: int, dim: int, itemsize: int) -> Tile:
     """For one token's attention. `block` counts keys."""
     if rows * dim <= 2048:  # One warp can hold it all, and then waits for no other.
