@@ -3,6 +3,9 @@
 On Hopper a kernel starts while the one before it still runs (programmatic dependent launch). Each
 calls `wait_for_inputs` before it writes anything, or reads what the kernel just before it wrote.
 Everything older is complete by the time it starts, so weights and plans may be read first.
+
+A kernel that is over too soon to hide the next one's start may let it start EARLY, beside the one
+before. Whatever can follow such a kernel must not read that one's output before waiting either.
 """
 
 import os
@@ -20,8 +23,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
-def wait_for_inputs(PDL: tl.constexpr) -> None:
-    if PDL:
+def wait_for_inputs(PDL: tl.constexpr, EARLY: tl.constexpr = False) -> None:
+    if PDL and EARLY:
+        gdc_launch_dependents()
+        gdc_wait()
+    elif PDL:
         gdc_wait()
         gdc_launch_dependents()
 

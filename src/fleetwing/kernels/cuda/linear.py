@@ -169,7 +169,7 @@ def linear_in_tiles(
     if tile.fp8:
         x, x_scales = to_fp8(card, x, norm)
     elif norm is not None:
-        x = rms_norm(card, x, norm)
+        x = rms_norm(card, x, norm, early=True)
     if tile.kernel == "many":
         launch_many(card, tile, x, x_scales, *matrix[:2], bias, residual, out, gate)
         return out

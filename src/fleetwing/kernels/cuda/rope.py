@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fleetwing.kernels.cuda.attention_sizes import fills_card
 from fleetwing.kernels.cuda.card import Card, ceil_div, power_of_two, wait_for_inputs
 from fleetwing.kernels.cuda.quantized import narrow, unpack
 from fleetwing.ops.norm import Norm
@@ -50,6 +51,7 @@ def _rope_and_store(
     PADDED_HALF: tl.constexpr,
     PADDED_REST: tl.constexpr,
     ROWS: tl.constexpr,
+    EARLY: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A head is two halves, of which TURNING pairs turn, and a rest that may be empty."""
@@ -70,7 +72,7 @@ def _rope_and_store(
     if rope is not None:
         angles = rope + tl.load(positions + token).to(tl.int64) * (2 * TURNING) + i + 0 * head
         cos, sin = tl.load(angles, i < TURNING, 1.0), tl.load(angles + TURNING, i < TURNING, 0.0)
-    wait_for_inputs(PDL)
+    wait_for_inputs(PDL, EARLY)
 
     given = head + GATED * tl.minimum(head, HEADS)
     if STORED == 1:
@@ -172,6 +174,9 @@ def prepare_heads(
     norms = (q_norm.weight, *k_norm) if q_norm and k_norm else (None,) * 4
     # For an 8-bit cache, keys and values stop over in a plain one, in the order of their tokens.
     plain = cache if isinstance(cache, Tensor) else qkv.new_empty(count, kv_heads, 2, dim)
+    # Started early, attention fetches its first keys meanwhile. But with few rows or small heads it
+    # leaves room on the card, and its programs would crowd into the multiprocessors that are idle.
+    early = fills_card(count, kv_heads) and dim > 64
     card.launch(
         _rope_and_store,
         (count * ceil_div(all_heads, rows),),
@@ -179,6 +184,7 @@ def prepare_heads(
         *(positions, rope, *norms, heads, kv_heads, dim),
         *(int(kind.gated), kind.stored, kind.value_norm, turning),
         *(half, power_of_two(half), power_of_two(max(dim - 2 * half, 1)), rows),
+        early,
     )
     if plain is not cache and kind.stored:
         store_kv(card, plain[:, :, 0], plain[:, :, 1], cache, slots)
