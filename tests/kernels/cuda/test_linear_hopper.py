@@ -63,6 +63,8 @@ def test_decoded_weights(small, random, format, tokens, rows, inputs):
         ("fp8", 255, 400, 1040, "bias+residual", 128),
         ("fp8", 2300, 1200, 1040, "residual", 256),
         ("fp8", 2300, 1200, 272, "norm+gate", 256),
+        (None, 129, 202, 200, "norm+gate", 64),
+        (None, 200, 400, 1000, "bias+norm+gate", 128),
         (None, 1100, 1202, 1000, "bias+norm+gate", 256),
         (None, 4500, 1200, 72, "gate+residual", 256),
     ],

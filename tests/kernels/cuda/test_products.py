@@ -23,6 +23,14 @@ def test_linear(card, random, dtype, tokens, rows, inputs, fused):
     assert_close(*both(card, "linear", x, weight, **options), dtype)
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the interpreter")
+@pytest.mark.parametrize(("rows", "inputs"), [(4098, 1536), (4098, 2050), (8402, 4104)])
+def test_one_token_times_many_rows(card, random, rows, inputs):
+    x, weight = random(1, inputs), random(rows, inputs, std=inputs**-0.5)
+
+    assert_close(*both(card, "linear", x, weight, norm=Norm(random(inputs), 1e-2), gate="silu"))
+
+
 @pytest.mark.parametrize(("experts", "top_k", "renormalize"), [(60, 4, False), (128, 7, True)])
 def test_route(card, random, experts, top_k, renormalize):
     logits = random(5, experts)

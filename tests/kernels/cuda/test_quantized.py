@@ -49,6 +49,15 @@ def test_experts(card, random, format, tokens):
     assert_close(*both(card, "experts", x, *routes, *weights, "silu"))
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the interpreter")
+def test_one_token_times_eleven_int4_experts(card, random):
+    shapes = (12, 1024, 2048), (12, 2048, 512)
+    weights = [quantize(random(*shape, std=0.03), "int4", 128) for shape in shapes]
+    x, routes = random(1, 2048), route(random(1, 12), 11, True)
+
+    assert_close(*both(card, "experts", x, *routes, *weights, "silu", norm=Norm(x[0], 1e-2)))
+
+
 @formats
 def test_embed(card, random, format):
     ids = torch.tensor([8, 0, 8], dtype=torch.int32, device=card.device)

@@ -19,15 +19,16 @@ def up_tile(stack: Rows, top_k: int) -> Tile:
     _, rows, inputs = stack.shape
     if in_nibbles(stack):
         block = inputs if inputs in (2048, 4096) else 1024  # In one turn, if no lane is then idle.
-        return Tile(1, 8, block, block // 1024)
+        return Tile(1, 16 if block == 2048 else 8, block, block // 1024)
     return vector_tile(rows * top_k, inputs, not isinstance(stack, Quantized))
 
 
 def down_tile(stack: Rows, top_k: int) -> Tile:
     """For one token's last product. A program takes these rows of every chosen expert."""
     if in_nibbles(stack):
-        block = min(power_of_two(stack.shape[2]), 1024)
-        return Tile(1, 4, block, min(max(power_of_two(top_k) * block // 1024, 1), 8))
+        choices = power_of_two(top_k)
+        block = min(power_of_two(stack.shape[2]), 1024, max(4096 // choices, 256))
+        return Tile(1, 4, block, min(max(choices * block // 1024, 1), 8))
     if stack.shape[2] > 1024:
         return Tile(1, 2, 1024)
     return Tile(1, min(max(32 // top_k, 1), 4), 256)

@@ -114,7 +114,7 @@ def few_tokens_on_hopper(
 ) -> None:
     WARPS: gl.constexpr = gl.num_warps()
     TURNS: gl.constexpr = INPUTS // SPLITS // BLOCK
-    AHEAD: gl.constexpr = min(STAGES - 1, TURNS)
+    AHEAD: gl.constexpr = TURNS if TURNS <= STAGES else STAGES - 1
     BITS: gl.constexpr = x.dtype.element_ty.primitive_bitwidth
     PACK: gl.constexpr = 1 if FORMAT is None else 2
     copying: gl.constexpr = _copying(BLOCK, BITS, WARPS)
@@ -160,7 +160,7 @@ def few_tokens_on_hopper(
         w, v = weight_buffers.index(turn % STAGES), value_buffers.index(turn % STAGES)
         if FORMAT is None:
             adding = hopper.warpgroup_mma(w, v.permute((1, 0)), total, is_async=True)
-        if TURNS > 1 and turn + AHEAD < TURNS:  # A branch that is never taken crashes Triton 3.6.
+        if TURNS > AHEAD and turn + AHEAD < TURNS:  # A branch never taken crashes Triton 3.6.
             _fetch(weight_buffers, weights, turn + AHEAD, None)
             _fetch(value_buffers, values, turn + AHEAD, real)
         async_copy.commit_group()

@@ -32,10 +32,11 @@ def choose_tile(card: Card, count: int, weight: Rows, itemsize: int, gated: bool
     if not isinstance(weight, Quantized):
         if count == 1:
             return vector_tile(rows, inputs, True)
+        tile = _plain_tile(card, tokens, rows, inputs, itemsize)
         # cuBLAS multiplies a little faster, but would leave the gate to a pass of its own.
-        if gated and tokens > 1024 and card.gluon and itemsize == 2 and inputs % 8 == 0:
-            return _many_tile(card, tokens, rows, fp8=False)
-        return _plain_tile(card, tokens, rows, inputs, itemsize)
+        fusing = gated and card.gluon and itemsize == 2 and inputs % 8 == 0
+        pays = tokens > 1024 or (tokens > 128 and _waves(card, tokens, rows) <= 1)
+        return tile or (_many_tile(card, tokens, rows, fp8=False) if fusing and pays else None)
     if count == 1:
         if weight.zeros is not None and weight.group >= 32 and inputs > 1024:
             block = min(power_of_two(inputs), 4096)
@@ -56,9 +57,12 @@ def vector_tile(rows: int, inputs: int, plain: bool) -> Tile:
     if not plain:
         return Tile(1, 4 if inputs <= 4096 else 8, 1024, 4)
     if rows >= 4096 and inputs <= 4096:
-        return Tile(1, 4, 1024, 4) if inputs > 1024 else Tile(1, 4, 512, 2)
+        narrow = inputs <= 1024 or inputs % 1024 == 512  # Else the last turn would be half empty.
+        return Tile(1, 4, 512, 2) if narrow else Tile(1, 4, 1024, 4)
+    if rows >= 2 * inputs > 8192:
+        return Tile(1, 2, 1024, 4)
     block = max(min(power_of_two(inputs), 2048 if inputs <= 4096 else 4096), 256)
-    return Tile(1, 2, block, min(block // 256, 4))
+    return Tile(1, 2 if block > 256 else 4, block, min(block // 256, 4))
 
 
 @lru_cache(maxsize=1024)
@@ -76,7 +80,13 @@ def _plain_tile(card: Card, tokens: int, rows: int, inputs: int, itemsize: int) 
         return fit(card, tile._replace(stages=4 if tokens <= 32 else 3), itemsize)
     large = rows * inputs >= 1 << 24
     tile = _spread(card, tile._replace(stages=6 if large else 4), rows, inputs)
-    return None if tokens == 256 and (large or tile.tokens == 256) else fit(card, tile, itemsize)
+    if tokens == 256 and (large or tile.tokens == 256):
+        return None
+    if gluon:  # It has a multiprocessor to itself, and can hold many weights before tokens exist.
+        span = inputs // tile.splits
+        block = 256 if tile.tokens <= 32 and not large and span % 256 == 0 else 128
+        tile = tile._replace(block=block, stages=min(span // block, 9))
+    return fit(card, tile, itemsize)
 
 
 def _fp8_tile(card: Card, tokens: int, rows: int, inputs: int) -> Tile | None:
@@ -89,11 +99,16 @@ def _fp8_tile(card: Card, tokens: int, rows: int, inputs: int) -> Tile | None:
 def _many_tile(card: Card, tokens: int, rows: int, fp8: bool) -> Tile | None:
     """Programs work in waves, and the last is seldom full. So either one wave does it all, with the
     widest tile that nearly fills the card, or there must be several."""
-    waves = tokens // 128 * ceil_div(rows, 256) / card.multiprocessors
+    waves = _waves(card, tokens, rows)
     if tokens > 512 and waves < 3.5:
         return None
     width, stages = (256, 4) if waves > 0.7 else (128, 6) if waves > 0.35 else (64, 8)
     return Tile(128, width, 128 if fp8 else 64, 8, stages, fp8=fp8, kernel="many")
+
+
+def _waves(card: Card, tokens: int, rows: int) -> float:
+    """Of the widest tiles for many tokens."""
+    return tokens // 128 * ceil_div(rows, 256) / card.multiprocessors
 
 
 def _decoding_tile(card: Card, tokens: int, weight: Quantized) -> Tile:
