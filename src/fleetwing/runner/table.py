@@ -11,6 +11,7 @@ from fleetwing.ops.table import scatter
 from fleetwing.platforms import Platform
 
 MIN_TEMPERATURE = 1e-5  # Anything colder is greedy: dividing by it could overflow.
+LONG_SPAN = 1024  # From here on, a copy for each span costs less than naming each value's place.
 Span = tuple[int, int, np.ndarray]  # Row, first column, values.
 
 
@@ -56,6 +57,11 @@ class RequestTable:
     def write(self, table: Tensor, spans: list[Span]) -> None:
         rows, firsts, values = zip(*spans, strict=True)
         counts = np.array([len(v) for v in values])
+        if counts.mean() >= LONG_SPAN:
+            parts = self._platform.upload(np.concatenate(values)).split(counts.tolist())
+            for row, first, part in zip(rows, firsts, parts, strict=True):
+                table[row, first : first + len(part)] = part
+            return
         updates = np.empty((3, counts.sum()), np.int32)
         updates[0] = np.repeat(rows, counts)
         updates[1] = ranges(np.array(firsts), counts)
