@@ -2,8 +2,9 @@
 
     python scripts/profile_steps.py MODEL 1x128+64 32x512+32 256x64+32/4096 [--set KEY=JSON ...]
 
-A workload is REQUESTSxPROMPT+OUTPUT, with /LENGTH for a prefix that all share. Kernels overlap, so
-each is charged the time from the end of the one before it to its own end.
+A workload is REQUESTSxPROMPT+OUTPUT, with /LENGTH for a prefix that all share. PROMPT and OUTPUT
+may be ranges, such as 100-1024. Kernels overlap, so each is charged the time from the end of the
+one before it to its own end.
 """
 
 import argparse
@@ -27,12 +28,20 @@ ids = itertools.count()
 
 
 def submit(engine: Engine, workload: str) -> None:
-    requests, prompt, output, shared = (*map(int, re.split("[x+/]", workload)), 0)[:4]
-    prefix = random.choices(range(1000, 30000), k=shared)
-    for _ in range(requests):
-        engine.add(
-            Request(next(ids), prefix + random.choices(range(1000, 30000), k=prompt), output)
-        )
+    """The lengths are the same each time, and the tokens new."""
+    requests, prompt, output, shared = (*re.split("[x+/]", workload), "0")[:4]
+    lengths = random.Random(0)
+
+    def length(span: str) -> int:
+        ends = [int(end) for end in span.split("-")]
+        return lengths.randint(ends[0], ends[-1])
+
+    def tokens(span: str) -> list[int]:
+        return random.choices(range(1000, 30000), k=length(span))
+
+    prefix = tokens(shared)
+    for _ in range(int(requests)):
+        engine.add(Request(next(ids), prefix + tokens(prompt), length(output)))
 
 
 def drain(engine: Engine) -> str:
