@@ -77,6 +77,11 @@ def test_long_prompts(judge, engine):
     judge.check(engine, [prompt(length, length, 30000) for length in (4500, 7001)], 40)
 
 
+def test_prompts_that_are_padded_to_the_largest_captured_steps(judge, engine):
+    for length in (3100, 7700):
+        judge.check(engine, [prompt(length, length, 30000)], 8)
+
+
 def test_shared_prefixes(judge, engine):
     prompts = [prompt(1500, i % 2, 30000) + prompt(3 + i, i, 30000) for i in range(40)]
 

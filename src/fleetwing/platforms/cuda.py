@@ -21,8 +21,13 @@ class CudaPlatform(Platform):
         depth=2,
         own_memory=True,
         plain_buckets=(1, 2, 4, 8, 16, 24, *range(32, 256, 16), *range(256, 1025, 64)),
-        mixed_buckets=(16, *range(32, 256, 32), *range(256, 1024, 64), *range(1024, 3073, 128)),
+        mixed_buckets=(
+            *(16, *range(32, 256, 32), *range(256, 1024, 64)),
+            *(*range(1024, 3072, 128), *range(3072, 8193, 512)),
+        ),
         draft_entries=128,
+        # Beyond this a layer runs for longer than it takes to launch: a graph only adds padding.
+        largest_bucket=lambda hidden: max(3072, 2**25 // hidden**2 * 512),
     )
 
     def __init__(self, device: str = "cuda", hopper: bool = True) -> None:

@@ -1,5 +1,6 @@
 """What the runner needs of a kind of hardware. The defaults suit a synchronous device."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ class Tuning:
     mixed_buckets: tuple[int, ...] = ()
     # A step of up to this many tokens costs little more than a smaller one, so drafts may fill it.
     draft_entries: int = 24
+    # Given a model's hidden size, the largest of the mixed buckets that is worth capturing.
+    largest_bucket: Callable[[int], int] = lambda hidden: sys.maxsize
 
 
 class Platform(ABC):

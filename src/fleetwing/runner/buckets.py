@@ -9,10 +9,11 @@ from fleetwing.runner.inputs import Shape
 
 
 class Buckets:
-    def __init__(self, tuning: Tuning, limits: Capacity) -> None:
+    def __init__(self, tuning: Tuning, limits: Capacity, hidden_size: int) -> None:
         # Also the counts of sampled rows.
         self.plain = _up_to(tuning.plain_buckets, min(limits.entries, limits.step_tokens))
-        self.mixed = _up_to(tuning.mixed_buckets, limits.step_tokens)
+        largest = min(limits.step_tokens, tuning.largest_bucket(hidden_size))
+        self.mixed = _up_to(tuning.mixed_buckets, largest)
 
     def shapes(self) -> list[Shape]:
         """Largest first, so that the others can reuse its memory."""

@@ -37,7 +37,7 @@ class Steps:
         self.model, self._platform, self._limits, self._table = model, platform, limits, table
         self._groups, self._predicts = groups, predicts
         self._recurrent = list(dict.fromkeys(model.state_specs))
-        self.buckets = Buckets(platform.tuning, limits)
+        self.buckets = Buckets(platform.tuning, limits, model.hidden_size)
         self.largest = [
             Shape(limits.step_tokens, False),
             Shape(min(limits.entries, limits.step_tokens), True),
