@@ -12,8 +12,10 @@ serve: $(VENV)/.installed
 	$(BIN)/fleetwing serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
 # In order of size, the files with a few slow tests would come last, and leave one core idle.
+# Two processes fill two cores, so more of torch's threads would only wait for each other.
 test: lint
-	$(PY) -m pytest --ignore tests/gpu --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=1 $(PY) -m pytest --ignore tests/gpu --numprocesses 2 --dist loadfile \
+		--no-loadscope-reorder $(ARGS)
 
 # The tests that lean most on Transformers' own code, on the release that users get.
 test-newest: $(NEWEST)/.installed

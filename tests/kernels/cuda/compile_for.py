@@ -48,10 +48,12 @@ class CompilingPlatform(Platform):
 
 
 if __name__ == "__main__":
-    # The CPU lacks this product, and nothing here reads its result.
+    # Nothing here reads the results of torch's products, which a CPU lacks or is slow at.
     torch._scaled_mm = lambda a, b, *_, out_dtype, **__: torch.zeros(len(a), b.shape[1]).to(
         out_dtype
     )
+    torch.nn.functional.linear = lambda x, weight, bias=None: x.new_zeros(len(x), len(weight))
+    torch.Tensor.addmm_ = lambda total, *_: total
     platform = CompilingPlatform(int(sys.argv[1]))
     common = {"load_format": "dummy", "dtype": "bfloat16", "enforce_eager": True}
     for options in map(json.loads, sys.argv[3:]):
