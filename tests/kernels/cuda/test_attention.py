@@ -43,6 +43,13 @@ LARGE = {
     "windowed sinks": (16, 2, 64, 128, 0.0, None, "attend_or_sink"),
     "wide, gated": (16, 2, 256, None, 0.0, None, "attend_gated"),
 }
+CROWDED = {  # With 33 rows, enough to fill the card.
+    "grouped": (32, 8, 128, None, 0.0),
+    "odd group": (28, 4, 128, None, 0.0),
+    "large group": (48, 4, 128, None, 0.0),
+    "windowed": (5, 5, 128, 100, 0.0),
+    "capped": (8, 4, 128, None, 2.0),
+}
 
 
 def check(
@@ -130,6 +137,26 @@ def test_attend_with_more_tiles_than_multiprocessors(card, random, dtype):
     entries = [(1100 + i, 1) for i in range(70)] + [(1500, 2100), (0, 777)]
 
     check(card, random, dtype, entries, [(1030, list(range(67)))], *HEADS["grouped"])
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter has no Hopper kernel")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("heads", CROWDED)
+def test_many_rows(card, random, dtype, heads, monkeypatch):
+    shape, launched, launch = CROWDED[heads], set(), card.launch
+
+    def record(kernel, *args, **options):
+        launched.add(kernel.__name__)
+        launch(kernel, *args, **options)
+
+    monkeypatch.setattr(card, "launch", record)
+    lengths = [600, 531, 9000, 1, 31, 32, 33, 64, 65, *(1 + 37 * i % 300 for i in range(24))]
+    decodes = [(length - 1, 1) for length in lengths]
+
+    check(card, random, dtype, decodes, [], *shape)
+    check(card, random, dtype, [*decodes, (3, 9)], [] if shape[3] else [(530, [0, 1, 2])], *shape)
+
+    assert ("attend_pieces_on_hopper" in launched) == (card.gluon and heads != "capped")
 
 
 def test_a_long_row_of_wide_heads_is_cut_into_no_more_parts_than_pay():

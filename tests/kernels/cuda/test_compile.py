@@ -46,5 +46,6 @@ def test_every_kernel_compiles_and_fits_shared_memory(tmp_path, capability):
     assert done.returncode == 0, done.stderr
     expected = set(KERNELS.split())
     if Card(torch.device("cpu"), 1, 1, hopper=capability == 90).gluon:
-        expected |= {"attend_tiles_on_hopper", "few_tokens_on_hopper", "many_tokens_on_hopper"}
+        kinds = "attend_pieces", "attend_tiles", "few_tokens", "many_tokens"
+        expected |= {f"{kind}_on_hopper" for kind in kinds}
     assert set(done.stdout.split()) >= expected

@@ -7,8 +7,14 @@ from torch import Tensor
 
 from fleetwing.kernels.cuda.attention_hopper import attend_tiles_on_hopper
 from fleetwing.kernels.cuda.attention_pieces import attend_pieces
+from fleetwing.kernels.cuda.attention_pieces_hopper import attend_pieces_on_hopper
 from fleetwing.kernels.cuda.attention_plan import sections
-from fleetwing.kernels.cuda.attention_sizes import HOPPER_TILES, piece_tile, prompt_tile
+from fleetwing.kernels.cuda.attention_sizes import (
+    HOPPER_TILES,
+    piece_tile,
+    prompt_tile,
+    suits_hopper_pieces,
+)
 from fleetwing.kernels.cuda.attention_tiles import attend_tiles
 from fleetwing.kernels.cuda.card import Card, power_of_two
 from fleetwing.kernels.cuda.quantized import unpack
@@ -83,11 +89,17 @@ def _attend(
 
     tile = piece_tile(sizes.streamed, max(padded_group, 16), padded_dim, q.itemsize)
     merged = max(2048 * tile.warps // (padded_group * padded_dim), 1)
+    grid, counters = (sizes.pieces * spec.kv_heads,), card.counters(sizes.parts * spec.kv_heads)
+    bare = not softcap and sinks is None and gate is None
+    if bare and suits_hopper_pieces(card, spec, view.max_entries):
+        args = (q, values, *common, counters, padded_group, tile.block, merged)
+        card.launch(attend_pieces_on_hopper, grid, *args, num_warps=1)
+        return out
     prefetch = 32 if sizes.streamed and dim % 8 == 0 else 0  # It needs 16-byte boundaries.
     card.launch(
         attend_pieces,
-        (sizes.pieces * spec.kv_heads,),
-        *(q, values, scales, *common, card.counters(sizes.parts * spec.kv_heads), softcap),
+        grid,
+        *(q, values, scales, *common, counters, softcap),
         *(padded_group, padded_dim, tile.rows, tile.block, merged, prefetch, tile.stages == 1),
         *damping,
         **tile.options,

@@ -8,9 +8,9 @@ from fleetwing.kernels.cuda.card import is_last_to_arrive, wait_for_inputs
 
 
 @triton.jit
-def _prefetch(keys: tl.tensor, DIM: tl.constexpr) -> None:
+def prefetch_keys(keys: tl.tensor, DIM: tl.constexpr) -> None:
     """Start these keys and their values on their way to the L2 cache, while RoPE still runs."""
-    size = tl.full(keys.shape, DIM * keys.dtype.element_ty.primitive_bitwidth // 4, tl.int32)
+    size: tl.constexpr = DIM * keys.dtype.element_ty.primitive_bitwidth // 4
     asm: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
     tl.inline_asm_elementwise(asm, "=r,l,r", [keys, size], tl.int32, is_pure=False, pack=1)
 
@@ -81,7 +81,7 @@ def attend_pieces(
     head_entry, slots = 2 * kv_head, table + row.to(tl.int64) * table_width
     if PDL and PREFETCH > 0 and end > 0:
         keys = tl.minimum(first + tl.arange(0, PREFETCH), end - 1)
-        _prefetch(
+        prefetch_keys(
             cache + (tl.load(slots + keys).to(tl.int64) * (2 * KV_HEADS) + head_entry) * DIM, DIM
         )
     # Idle programs leave at once, but one must wait, or this kernel could end before the last.

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fleetwing.core.cache import CacheSpec
-from fleetwing.kernels.cuda.attention_sizes import fills_card, tile_rows
+from fleetwing.kernels.cuda.attention_sizes import fills_card, suits_hopper_pieces, tile_rows
 from fleetwing.kernels.cuda.card import Card, ceil_div, power_of_two
 from fleetwing.ops.attention import Layout
 
@@ -41,10 +41,12 @@ class Sections(NamedTuple):
 def sections(card: Card, spec: CacheSpec, tokens: int, entries: int, plain: bool) -> Sections:
     group = spec.heads // spec.kv_heads
     rows = tile_rows(card, spec)
-    # Many short pieces with plain loads read memory 3% faster than a few long, pipelined ones.
+    # Many short pieces with plain loads read memory 3% faster than a few that Triton pipelines.
     # With few rows, though, merging all those parts costs more.
     streamed = power_of_two(entries) * spec.kv_heads >= 64
     each = 8 if fills_card(entries, spec.kv_heads) else 6 if streamed else 2
+    if suits_hopper_pieces(card, spec, entries):
+        each = 6  # As many as a multiprocessor's shared memory holds.
     spare = max(card.multiprocessors * each // spec.kv_heads, 1)
     pieces = parts = entries + spare
     members_at = FIELDS * pieces

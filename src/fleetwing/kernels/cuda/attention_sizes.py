@@ -6,11 +6,12 @@ from fleetwing.kernels.cuda.tiles import Tile
 
 # For each head size that Hopper's kernel takes: the rows of a tile, and the keys in a turn.
 HOPPER_TILES = {64: (128, 128), 128: (128, 128), 256: (128, 64), 512: (64, 32)}
+HALVES = ("bfloat16", "float16")
 
 
 def tile_rows(card: Card, spec: CacheSpec) -> int:
     """A row is one query head of one token."""
-    dim, halves = spec.head_dim, spec.dtype in ("bfloat16", "float16")
+    dim, halves = spec.head_dim, spec.dtype in HALVES
     rows = 128 if halves and dim <= 128 else 64 if dim <= 256 else 32
     if halves and card.gluon and dim in HOPPER_TILES:
         rows = HOPPER_TILES[dim][0]
@@ -21,6 +22,12 @@ def fills_card(entries: int, kv_heads: int) -> bool:
     """Whether decoding is cut into as many pieces as the card holds at once. Fewer rows would
     spend too long on merging them."""
     return power_of_two(entries) * kv_heads >= 256
+
+
+def suits_hopper_pieces(card: Card, spec: CacheSpec, entries: int) -> bool:
+    """Whether Hopper's kernel for pieces takes this cache, and has enough rows to be the faster."""
+    fits = spec.dtype in HALVES and spec.head_dim == 128 and spec.heads <= 16 * spec.kv_heads
+    return card.gluon and fits and fills_card(entries, spec.kv_heads)
 
 
 def piece_tile(streamed: bool, rows: int, dim: int, itemsize: int) -> Tile:
