@@ -63,6 +63,16 @@ def test_requests_that_arrive_together_compute_their_prefix_once(model, platform
     assert [r.cached for r in results] == [0, 288, 288, 288]
 
 
+def test_a_captured_step_finishes_only_tokens_that_may_be_sampled(tiny_llama):
+    engine = tiny_llama.engine(tiny.cpu_platform(mixed_buckets=(24,)), max_num_seqs=4)
+    seen, mlp = [], engine.runner.model.blocks[-1].mlp
+    mlp.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+
+    tiny_llama.check(engine, [prompt(9), prompt(11, 1)], 1)
+
+    assert set(seen) == {4}
+
+
 def test_salts_keep_caches_apart(tiny_llama):
     engine = tiny_llama.engine()
 

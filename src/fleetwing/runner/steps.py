@@ -120,14 +120,17 @@ class Steps:
         self.inputs.upload(plan, layout)
         return layout
 
-    def _keep_only(self, layout: Layout, kept: int) -> None:
+    def _keep_only(self, layout: Layout, kept: int, captured: bool = False) -> None:
         if self.handed and not self._predicts:
-            self._keep_from_all(layout, captured=False)
+            self._keep_from_all(layout, captured)
         else:
-            self._hidden[:kept] = self.model(self._batch(layout, self.inputs.keep[:kept], False))
+            self._hidden[:kept] = self.model(self._batch(layout, self.inputs.keep[:kept], captured))
 
     def _to_capture(self, layout: Layout) -> None:
-        self._keep_from_all(layout, captured=True)
+        if layout.tokens > layout.max_entries:
+            self._keep_only(layout, layout.max_entries, captured=True)
+        else:
+            self._keep_from_all(layout, captured=True)
 
     def _keep_from_all(self, layout: Layout, captured: bool) -> Tensor:
         batch, count = self._batch(layout, None, captured), layout.max_entries
