@@ -39,7 +39,7 @@ def models(tmp_path_factory):
 def random_engine(rng, model, others, lora):
     options = {
         "max_num_seqs": rng.choice([1, 2, 3, 8]),
-        "max_num_batched_tokens": rng.choice([8, 17, 64, 256]),
+        "max_num_batched_tokens": rng.choice([8, 17, 64, 256, None]),
         "block_size": rng.choice([1, 1, 4, 16]),
         "kv_cache_tokens": rng.choice([LENGTH, LENGTH + 48, 4096]),
         "enable_prefix_caching": rng.random() < 0.85,
@@ -55,7 +55,8 @@ def random_engine(rng, model, others, lora):
         count = {"num_speculative_tokens": rng.choice([1, 3, 7])}
         options["speculative_config"] = rng.choice(drafters) | count
     padded = {"plain_buckets": (1, 4, 8, 32), "mixed_buckets": (16, 64)}
-    tuning = {"depth": rng.choice([1, 2])} | rng.choice([{}, padded])
+    tuning = {"depth": rng.choice([1, 2]), "paced_tokens": lambda hidden: 12}
+    tuning |= rng.choice([{}, padded])
     print(options, tuning)
     return engine_for(model, lora, tiny.cpu_platform(**tuning), **options)
 

@@ -63,6 +63,27 @@ def test_requests_that_arrive_together_compute_their_prefix_once(model, platform
     assert [r.cached for r in results] == [0, 288, 288, 288]
 
 
+@pytest.mark.parametrize(("asked", "largest"), [(None, 16), (512, 31)])
+def test_steps_are_paced_unless_the_user_gives_their_size(tiny_llama, monkeypatch, asked, largest):
+    platform = tiny.cpu_platform(paced_tokens=lambda hidden: 16)
+    engine, sizes = tiny_llama.engine(platform, max_num_batched_tokens=asked), []
+    requests = [request(prompt(3, 1), 8), request(prompt(30), 4)]
+    results, forward = {r.id: tiny.Result() for r in requests}, engine.runner.forward
+    monkeypatch.setattr(
+        engine.runner, "forward", lambda plan: (sizes.append(sum(plan.counts)), forward(plan))
+    )
+
+    for arriving in requests:
+        engine.add(arriving)
+        tiny.collect(engine.step(), results)
+    while engine.busy:
+        tiny.collect(engine.step(), results)
+
+    assert max(sizes) == largest
+    for r in requests:
+        tiny_llama.assert_greedy(r.prompt, results[r.id])
+
+
 def test_a_captured_step_finishes_only_tokens_that_may_be_sampled(tiny_llama):
     engine = tiny_llama.engine(tiny.cpu_platform(mixed_buckets=(24,)), max_num_seqs=4)
     seen, mlp = [], engine.runner.model.blocks[-1].mlp

@@ -121,10 +121,13 @@ class Machine(RuleBasedStateMachine):
         depth=st.integers(1, 3),
         caching=st.sampled_from([True, True, False]),
         states=st.sampled_from([0, 0, 2, 5, 20]),
+        paced=st.sampled_from([None, 9]),
     )
-    def start(self, page, windows, tokens, budget, depth, caching, states):
+    def start(self, page, windows, tokens, budget, depth, caching, states, paced):
         pools = tuple(PoolSpec(tokens // page, window) for window in windows)
-        self.capacity = Capacity(4, budget, MAX_LENGTH, page, pools, depth, states, 8)
+        self.capacity = Capacity(
+            4, budget, MAX_LENGTH, page, pools, depth, states, 8, paced_tokens=paced
+        )
         self.scheduler, self.device = Scheduler(self.capacity, caching), Device(self.capacity)
         self.ids, self.open, self.outputs, self.in_flight = itertools.count(), {}, {}, deque()
 
@@ -235,8 +238,8 @@ def test_the_same_holds_under_steady_pressure(monkeypatch, states):
     monkeypatch.setattr(Machine, "reached", set())
     pick = random.Random(states).choice
     for page, windows, depth in itertools.product([1, 16], [(None,), (None, 5), (20,)], [1, 2, 3]):
-        machine = Machine()
-        machine.start(page, windows, 2 * MAX_LENGTH, pick([7, 200]), depth, True, states)
+        machine, (budget, paced) = Machine(), pick([(7, None), (200, None), (200, 9)])
+        machine.start(page, windows, 2 * MAX_LENGTH, budget, depth, True, states, paced)
         for _ in range(25):
             if len(machine.open) < 5:
                 tail, count = [pick([1, 2]) for _ in range(3)], pick([1, 7, MAX_LENGTH])

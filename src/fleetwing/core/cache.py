@@ -46,6 +46,7 @@ class Capacity:
     draft_entries: int = 0  # Drafts may fill a step up to this many entries.
     draft_length: int = 0  # The longest context in which tokens can be drafted.
     overrun: int = 0  # Of `step_tokens`, those set aside to finish an image that must stay whole.
+    paced_tokens: int | None = None  # While requests decode, a step needs a backlog to be larger.
 
     @property
     def budget(self) -> int:

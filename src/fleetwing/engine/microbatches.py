@@ -19,7 +19,7 @@ class PipelineScheduler(Scheduler):
         self._stages, self._steps = stages, count()
         self._turns: dict[int, int] = {}  # By row: the step that last had it.
 
-    def _continue_running(self) -> dict[Sequence, int] | None:
+    def _continue_running(self, budget: int) -> dict[Sequence, int] | None:
         everyone = self.running
         ready = [
             row
@@ -30,7 +30,7 @@ class PipelineScheduler(Scheduler):
         due = set(ready[: -(-len(everyone) // self._stages)])
         self.running = {row: seq for row, seq in everyone.items() if row in due}
         try:
-            chosen = super()._continue_running()
+            chosen = super()._continue_running(budget)
         finally:
             self.running = everyone
         self._turns |= dict.fromkeys((seq.row for seq in chosen or ()), next(self._steps))

@@ -28,6 +28,9 @@ class CudaPlatform(Platform):
         draft_entries=128,
         # Beyond this a layer runs for longer than it takes to launch: a graph only adds padding.
         largest_bucket=lambda hidden: max(3072, 2**25 // hidden**2 * 512),
+        # Products are near their best rate at 2,048 tokens. Narrower layers need more, and are soon
+        # through them.
+        paced_tokens=lambda hidden: max(2048, 2**26 // hidden**2 * 512),
     )
 
     def __init__(self, device: str = "cuda", hopper: bool = True) -> None:

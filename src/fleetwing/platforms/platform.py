@@ -29,6 +29,8 @@ class Tuning:
     draft_entries: int = 24
     # Given a model's hidden size, the largest of the mixed buckets that is worth capturing.
     largest_bucket: Callable[[int], int] = lambda hidden: sys.maxsize
+    # Given the same, the size beyond which a step gains too little to keep decodes waiting for it.
+    paced_tokens: Callable[[int], int] = lambda hidden: sys.maxsize
 
 
 class Platform(ABC):

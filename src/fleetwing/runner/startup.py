@@ -132,7 +132,8 @@ def _runner(
 def _limits(config: Config, platform: Platform, model: Model, draft: Model | None) -> Capacity:
     tuning, draft_entries = platform.tuning, 0
     rows = config.scheduler.max_num_seqs or tuning.max_num_seqs
-    budget = config.scheduler.max_num_batched_tokens or tuning.step_tokens
+    asked = config.scheduler.max_num_batched_tokens
+    budget = asked or tuning.step_tokens
     if drafting := config.speculation.drafting:
         each, batch = 1 + drafting.num_speculative_tokens, drafting.disable_by_batch_size
         wanted = each * batch if batch else max(tuning.draft_entries, each)
@@ -147,6 +148,7 @@ def _limits(config: Config, platform: Platform, model: Model, draft: Model | Non
         draft_entries=draft_entries,
         draft_length=(draft or model).max_length,
         overrun=model.overrun,
+        paced_tokens=None if asked else tuning.paced_tokens(model.hidden_size),
     )
 
 

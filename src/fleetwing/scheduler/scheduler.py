@@ -10,6 +10,7 @@ from fleetwing.core.output import Finish, Stats, StepOutput, TokenLogprobs
 from fleetwing.core.request import Request
 from fleetwing.core.step import FAULT, Admission, StepPlan, StepResult
 from fleetwing.scheduler.adapters import AdapterPlaces
+from fleetwing.scheduler.budget import step_budget
 from fleetwing.scheduler.entries import write_entries
 from fleetwing.scheduler.prefix_tree import common_length
 from fleetwing.scheduler.sequence import Drafts, Sequence
@@ -60,14 +61,15 @@ class Scheduler:
         Drafts are for sequences with nothing in flight. A step that has any must commit before
         its sequences are planned again, since until then their lengths are not known.
         """
+        budget = step_budget(self.capacity, self.running.values(), self.waiting)
         # Only the newest can still be in its prompt, so oldest first is also decodes first.
-        while (chosen := self._continue_running()) is None:
+        while (chosen := self._continue_running(budget)) is None:
             if self._in_flight:
                 return None
             self._preempt(next(reversed(self.running.values())))
         plan = StepPlan()
         if self.waiting:
-            self._admit(chosen, plan)
+            self._admit(chosen, plan, budget - sum(chosen.values()))
         if not chosen:
             return None
         write_entries(plan, chosen, self._fit_drafts(chosen, drafts) if drafts else {}, self.slots)
@@ -124,9 +126,9 @@ class Scheduler:
             prefix_hit_tokens=self._hits,
         )
 
-    def _continue_running(self) -> dict[Sequence, int] | None:
+    def _continue_running(self, budget: int) -> dict[Sequence, int] | None:
         """Token counts for the running sequences, or None if their slots cannot be had."""
-        chosen, budget = {}, self.capacity.budget
+        chosen = {}
         for seq in self.running.values():
             if seq.finished or seq.planned == seq.end or budget <= 0:
                 continue
@@ -138,8 +140,7 @@ class Scheduler:
             budget -= count
         return chosen
 
-    def _admit(self, chosen: dict[Sequence, int], plan: StepPlan) -> None:
-        budget = self.capacity.budget - sum(chosen.values())
+    def _admit(self, chosen: dict[Sequence, int], plan: StepPlan, budget: int) -> None:
         passed: list[Sequence] = []
         unplaced: list[Sequence] = []  # Those of them whose adapter has no place.
         prompting = [seq for seq in self.running.values() if seq.committed < len(seq.prompt)]

@@ -35,7 +35,9 @@ class SchedulerConfig:
         None, "Most requests that run at once. Default: 256 on a GPU, 64 on a CPU."
     )
     max_num_batched_tokens: Count | None = option(
-        None, "Most tokens in a step. Default: 8192 on a GPU, 512 on a CPU."
+        None,
+        "Most tokens in a step. Default: 512 on a CPU; 8192 on a GPU, and fewer while requests "
+        "decode and few prompts wait.",
     )
     enable_chunked_prefill: bool = option(True, "Split long prompts over steps. Always on.")
 
