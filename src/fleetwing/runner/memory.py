@@ -76,7 +76,8 @@ class CachePlanner:
                 f"A KV cache of {max(tokens, MIN_CONTEXT):,} tokens does not fit: the weights and "
                 f"a step's activations leave {max(budget, 0) / 2**30:,.2f} GiB, for {fitting:,}.",
                 fix="Raise --gpu-memory-utilization, or lower --kv-cache-tokens, "
-                "--max-num-batched-tokens or --max-num-seqs.",
+                "--max-num-batched-tokens or --max-num-seqs. If another process took memory on "
+                "the device meanwhile, start again.",
             )
         length = self.limits.max_length
         if tokens < length and (length_is_fixed or tokens < 2):
