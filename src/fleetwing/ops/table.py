@@ -32,6 +32,12 @@ def put_rows(table: Tensor, index: Tensor, x: Tensor) -> None:
 
 
 @op
+def copy_rows(x: Tensor, out: Tensor) -> None:
+    """An op, because a platform may be able to capture nothing else."""
+    out.copy_(x)
+
+
+@op
 def embed(ids: Tensor, weight: Rows) -> Tensor:
     """[tokens] -> [tokens, hidden]. Apart from `take_rows`, since a platform may pack `weight`."""
     return dense(weight[ids])

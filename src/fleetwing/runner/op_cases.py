@@ -218,6 +218,11 @@ def _put_rows(k: Inputs) -> Call:
     return _changing(rows, partial(table.put_rows, rows, k.picks(CONTEXT), k.rows()))
 
 
+def _copy_rows(k: Inputs) -> Call:
+    out = k.rows()
+    return _changing(out, partial(table.copy_rows, k.rows(), out))
+
+
 def _edit(op: Callable[..., None], k: Inputs, *args: Any) -> Call:
     scores = k.logits()
     return _changing(scores, partial(op, scores, *args))
@@ -267,6 +272,7 @@ CASES: dict[str, Callable[[Inputs], Call]] = {
     ),
     "cap_logits": lambda k: _edit(pointwise.cap_logits, k, 0.5, 2.0),
     "clamped_experts": partial(_experts, clamped=True),
+    "copy_rows": _copy_rows,
     "embed": _embed,
     "empty_cache": _store_kv,  # A layout shows only in what is stored there.
     "experts": _experts,

@@ -14,7 +14,7 @@ from fleetwing.ops.attention import CacheView, Layout
 from fleetwing.ops.cache import empty_cache
 from fleetwing.ops.quantized import Rows
 from fleetwing.ops.recurrent import State, StateView, empty_state
-from fleetwing.ops.table import lookup, put_rows, take_rows
+from fleetwing.ops.table import copy_rows, lookup, put_rows, take_rows
 from fleetwing.platforms import Platform
 from fleetwing.runner.buckets import Buckets
 from fleetwing.runner.inputs import Shape, StepInputs, lay_out
@@ -124,7 +124,8 @@ class Steps:
         if self.handed and not self._predicts:
             self._keep_from_all(layout, captured)
         else:
-            self._hidden[:kept] = self.model(self._batch(layout, self.inputs.keep[:kept], captured))
+            batch = self._batch(layout, self.inputs.keep[:kept], captured)
+            copy_rows(self.model(batch), self._hidden[:kept])
 
     def _to_capture(self, layout: Layout) -> None:
         if layout.tokens > layout.max_entries:

@@ -66,11 +66,12 @@ def test_a_result_that_is_kept_is_not_replayed(cpu):
         ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
     ],
 )
+@pytest.mark.parametrize("rows", [64, 2], ids=["more rows than tokens", "fewer"])
 def test_the_decoder_launches_no_kernel_from_python_once_recorded(
-    tmp_path, monkeypatch, model_type, changes
+    tmp_path, monkeypatch, model_type, changes, rows
 ):
     model = tiny.build(tmp_path, model_type, **changes)
-    engine = model.engine()
+    engine = model.engine(max_num_seqs=rows)
     model.check(engine, [tiny.prompt(9, 1), tiny.prompt(5, 2)], 3)
     monkeypatch.delattr(Launcher, "launch")
 

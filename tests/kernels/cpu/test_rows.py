@@ -7,7 +7,7 @@ from fleetwing.ops.activation import gated
 from fleetwing.ops.norm import Norm, rms_norm
 from fleetwing.ops.op import using
 from fleetwing.ops.pointwise import activate, add, cap_logits, layer_norm, scaled
-from fleetwing.ops.table import embed, lookup, take_rows
+from fleetwing.ops.table import copy_rows, embed, lookup, take_rows
 from tests.kernels.cpu.cases import BF16, F16, F32, TOLERANCE, assert_near, variants
 
 
@@ -66,3 +66,16 @@ def test_tables_are_read_exactly(cpu):
     assert torch.equal(out, x[columns])
     assert torch.equal(embedded[1:], x[columns[1:] + 1])
     assert embedded[0].isnan().all()
+
+
+@pytest.mark.parametrize(
+    "change", [torch.clone, torch.Tensor.float, lambda x: x.mT.contiguous().mT]
+)
+def test_rows_are_copied_exactly_and_no_further(cpu, change):
+    x, out = torch.randn(3, 7).to(BF16), torch.ones(5, 7, dtype=BF16)
+
+    with using(cpu.ops):
+        copy_rows(change(x), out[:3])
+
+    assert torch.equal(out[:3], x)
+    assert out[3:].eq(1).all()

@@ -38,6 +38,13 @@ def put_rows(cpu: Launcher, table: Tensor, index: Tensor, x: Tensor) -> None:
     cpu.launch(("table.put_rows",), 1, 0, table, indices(index), x, len(x), len(table), size)
 
 
+def copy_rows(cpu: Launcher, x: Tensor, out: Tensor) -> None:
+    if (x.shape, x.dtype) == (out.shape, out.dtype) and x.is_contiguous() and out.is_contiguous():
+        cpu.launch(("table.copy_rows",), 1, 0, x, out, x.numel() * x.element_size())
+    else:
+        REFERENCES["copy_rows"](x, out)
+
+
 def embed(cpu: Launcher, ids: Tensor, weight: Packed | Rows) -> Tensor:
     if isinstance(weight, Tensor):
         return take_rows(cpu, weight, ids)

@@ -23,13 +23,13 @@ from fleetwing.kernels.cpu.norm import rms_norm
 from fleetwing.kernels.cpu.pointwise import activate, add, cap_logits, layer_norm, scaled
 from fleetwing.kernels.cpu.rope import prepare_heads, rope_and_store, store_kv
 from fleetwing.kernels.cpu.sampling import sample
-from fleetwing.kernels.cpu.table import embed, lookup, put_rows, take_rows
+from fleetwing.kernels.cpu.table import copy_rows, embed, lookup, put_rows, take_rows
 from fleetwing.ops.op import Twins
 
 TWINS: tuple[Callable[..., Any], ...] = (
     *(activate, add, attend, cap_logits, embed, empty_cache, experts, gated, layer_norm, linear),
     *(lookup, rms_norm, rope_and_store, route, sample, scaled, store_kv, take_rows),
-    *(add_gated, clamped_experts, route_and_weigh, gated_delta, put_rows, shifted),
+    *(add_gated, clamped_experts, route_and_weigh, gated_delta, copy_rows, put_rows, shifted),
     *(add_normed, attend_gated, attend_or_sink, gate_values, prepare_heads),
 )
 

@@ -57,6 +57,14 @@ def put_rows(memory: Memory) -> Any:
     return run
 
 
+def copy_rows(memory: Memory) -> Any:
+    @kernel(x="int8", out="int8")
+    def run(task: int, x: Pointer, out: Pointer, size: int) -> None:
+        copy(out, x, size)
+
+    return run
+
+
 def embed(memory: Memory, dtype: str, scheme: Scheme) -> Any:
     """A task is a token. Its row of the table is one column of a panel."""
     load, store, panel = memory.load, memory.store, memory.isa.panel
