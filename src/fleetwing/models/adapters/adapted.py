@@ -1,7 +1,8 @@
 """A model whose requests may each choose an adapter."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -74,13 +75,9 @@ class Adapted(Model):
                 self._load(folder.adapter)
 
     def forward(self, batch: Batch) -> Tensor:
-        choices = self.choices
-        choices.adapters, tags = self._slots[0][batch.rows], self._slots[1][batch.rows]
-        choices.vocabularies = tags
-        try:  # Every token goes through the last layer, so that all layers see the same slots.
+        # Every token goes through the last layer, so that all layers see the same slots.
+        with self._choosing(batch.rows) as tags:
             hidden = self.model(replace(batch, keep=None))
-        finally:
-            choices.adapters = choices.vocabularies = None
         if batch.keep is not None:
             hidden, tags = take_rows(hidden, batch.keep), tags[batch.keep]
         return torch.cat([hidden, tags.to(hidden.dtype)[:, None].expand(-1, TAG)], dim=1)
@@ -107,7 +104,11 @@ class Adapted(Model):
                 self._place(row, adapter)
             except ModelError as error:
                 raise RequestError(str(error), field="lora_request") from None
-        self.model.admit(row, request)
+        if request.images:  # The model may run such a prompt whole, here and now.
+            with self._choosing(self._slots.new_full((len(request.prompt),), row)):
+                self.model.admit(row, request)
+        else:
+            self.model.admit(row, request)
 
     def release(self, row: int) -> None:
         if adapter := self._by_row.pop(row, None):
@@ -127,6 +128,16 @@ class Adapted(Model):
                 self.release(row)
         self._vocabularies.clear()
         self.model.weights_changed()
+
+    @contextmanager
+    def _choosing(self, rows: Tensor) -> Iterator[Tensor]:
+        """Give each token its row's adapter. Yields the slots of their vocabularies."""
+        choices = self.choices
+        choices.adapters, choices.vocabularies = self._slots[0][rows], self._slots[1][rows]
+        try:
+            yield choices.vocabularies
+        finally:
+            choices.adapters = choices.vocabularies = None
 
     def _allocate(self, vocabulary: Vocabulary, rank: int, device: torch.device | str) -> int:
         config, like = self.config, torch.empty(0, dtype=self.dtype, device=device)
