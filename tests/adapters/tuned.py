@@ -1,5 +1,6 @@
 """Adapters that PEFT saved, with PEFT's own reading of them in float32 as their oracle."""
 
+import copy
 import warnings
 
 import torch
@@ -43,6 +44,18 @@ class Tuned(Oracle):
         with warnings.catch_warnings(action="ignore"):
             self.model = PeftModel.from_pretrained(_base(base.folder, vocab_size), folder)
         self.adapter = read_folder(str(folder)).adapter
+
+
+@torch.no_grad()
+def tune_seeing(base, folder, targets=r".*language_model.*\.(\w+_proj|in_proj_\w+)"):
+    """A vision model's oracle with an adapter in it, and that adapter."""
+    tuned, config = copy.copy(base), LoraConfig(r=4, lora_alpha=6, target_modules=targets)
+    tuned.model = get_peft_model(copy.deepcopy(base.model), config)
+    for tensor in tuned.model.parameters():
+        if tensor.requires_grad:
+            tensor.add_(torch.randn_like(tensor), alpha=0.1)
+    tuned.model.save_pretrained(folder)
+    return tuned, read_folder(str(folder)).adapter
 
 
 def ask(oracle, tokens, count=6, **fields):

@@ -7,9 +7,10 @@ import torch
 
 from fleetwing import LLM, SamplingParams
 from tests import tiny
-from tests.adapters.tuned import Tuned, ask
+from tests.adapters.tuned import Tuned, ask, tune_seeing
 from tests.checkpoints.schemes import SCHEMES, publish
 from tests.gpu.accuracy import ALTERNATIVES, Judge
+from tests.models.seeing import Seeing
 from tests.tiny import VOCAB, prompt, run
 
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 2}
@@ -41,6 +42,17 @@ def test_adapters_and_the_base_model_share_captured_steps(base, tmp_path):
         judge.exact = copy.deepcopy(oracle.model).cuda()
         judge.rounded = copy.deepcopy(judge.exact).bfloat16()
         judge.assert_accurate([(tokens + result.tokens[:-1], result.logprobs)])
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "gemma3"])
+def test_an_adapter_on_recurrent_layers_and_on_images(tmp_path, model_type):
+    model = Seeing(tmp_path / "base", model_type)
+    tuned, adapter = tune_seeing(model, tmp_path / "lora")
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 16, **SMALL}
+    engine = model.engine(device="cuda", enable_lora=True, **limits)
+
+    # The tower's convolution may run in TF32.
+    tuned.check(engine, [model.request(p, adapter=adapter) for p in ([], [1])], tolerance=2e-2)
 
 
 # Up to 16 tokens in a step, fp8 leaves the activations as they are.

@@ -129,9 +129,7 @@ def _expand(
     count: int,
     ADAPTERS: tl.constexpr,
     RANK: tl.constexpr,
-    PARTS: tl.constexpr,
-    FIRST: tl.constexpr,
-    SECOND: tl.constexpr,
+    SIZES: tl.constexpr,
     OUTPUTS: tl.constexpr,
     GATE: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -139,17 +137,17 @@ def _expand(
     DEPTH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The parts have FIRST, SECOND and the remaining outputs. No block spans two of them."""
-    BEFORE_SECOND: tl.constexpr = (FIRST + ROWS - 1) // ROWS
-    BEFORE_THIRD: tl.constexpr = BEFORE_SECOND + (SECOND + ROWS - 1) // ROWS
-    block = tl.program_id(0)
-    second, third = block >= BEFORE_SECOND, block >= BEFORE_THIRD
-    part = second.to(tl.int32) + third.to(tl.int32)
-    start = block * ROWS
-    start -= second.to(tl.int32) * (BEFORE_SECOND * ROWS - FIRST)
-    start -= third.to(tl.int32) * ((BEFORE_THIRD - BEFORE_SECOND) * ROWS - SECOND)
+    """The parts have SIZES outputs. No block spans two of them."""
+    PARTS: tl.constexpr = len(SIZES)
+    FIRST: tl.constexpr = SIZES[0]
+    part, start, end = 0, tl.program_id(0) * ROWS, FIRST
+    for i in tl.static_range(1, PARTS):
+        later = (start >= end).to(tl.int32)
+        part += later
+        start -= later * (ROWS - 1 - (SIZES[i - 1] + ROWS - 1) % ROWS)
+        end += later * SIZES[i]
     outputs = start + tl.arange(0, ROWS)
-    real = outputs < tl.where(third, OUTPUTS, tl.where(second, FIRST + SECOND, FIRST))
+    real = outputs < end
     # The last tokens first: the product that wrote them has just left those in the cache.
     tokens = (tl.num_programs(1) - 1 - tl.program_id(1)) * TOKENS + tl.arange(0, TOKENS)
     mask = (tokens < count)[:, None] & real[None, :]
@@ -216,7 +214,7 @@ def add_lora(
     sizes: tuple[int, ...],
     gate: str | None = None,
 ) -> Tensor:
-    assert len(sizes) <= 3 and y.is_contiguous()
+    assert y.is_contiguous()
     count, (adapters, outputs, rank) = len(x), b.shape
     low = x.new_empty(count, a.shape[1])
     _launch_project(card, low, x.contiguous(), slots, a)
@@ -226,7 +224,7 @@ def add_lora(
     depth = min(rank * (power_of_two(adapters) if few else 1), 2 * DEPTH // x.itemsize)
     tokens, rows = _token_tile(count), OUTPUT_BLOCK if few or gate else 2 * OUTPUT_BLOCK
     blocks = sum(ceil_div(size, rows) for size in (sizes if gate is None else sizes[:1]))
-    shape = (adapters, rank, len(sizes), *(*sizes, 0)[:2], outputs, gate, tokens, rows, depth)
+    shape = (adapters, rank, sizes, outputs, gate, tokens, rows, depth)
     grid = (blocks, ceil_div(count, tokens))
     card.launch(_expand, grid, y, low, slots, b, out, count, *shape, num_stages=1)
     return out
