@@ -2,6 +2,7 @@ import pytest
 
 from fleetwing.core.errors import ConfigError
 from fleetwing.runner.sampler import scratch_bytes
+from fleetwing.runner.startup import DRIVER_BYTES
 from tests import hybrids, tiny
 
 TOKEN_BYTES = 3 * 2 * 2 * 16 * 4  # Layers, keys and values, heads, their size, float32.
@@ -57,6 +58,19 @@ def test_a_recurrent_draft_model_s_states_are_in_the_plan(tiny_llama, tmp_path):
     scratch = scratch_bytes(tiny.VOCAB, 1024, runner.limits.entries)
     held = runner.model.weight_bytes + drafts.model.weight_bytes + states + caches + scratch
     assert 0 <= runner.platform.memory()[0] - held < states / 4
+
+
+def test_only_what_a_step_took_is_set_aside_again_for_captured_steps(tiny_llama):
+    def tokens(others, step):
+        buckets = {"plain_buckets": (1,), "mixed_buckets": (16,)}
+        platform = tiny.cpu_platform(own_memory=True, step_tokens=32, **buckets)
+        free = DRIVER_BYTES + scratch_bytes(tiny.VOCAB, 1024, 4) + 4000 * TOKEN_BYTES
+        readings = iter([free, free - others * TOKEN_BYTES, free - (others + step) * TOKEN_BYTES])
+        platform.memory = lambda: (next(readings), 2**40)
+        return tiny_llama.engine(platform, max_num_seqs=4).info.kv_cache_tokens
+
+    assert tokens(1000, 0) - tokens(1200, 0) == 200
+    assert tokens(1000, 0) - tokens(1000, 200) == 300
 
 
 def test_a_named_context_that_does_not_fit_is_refused(tiny_llama):

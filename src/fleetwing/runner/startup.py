@@ -184,11 +184,13 @@ def _working_bytes(runner: Runner, free_beside_weights: int, sharers: int) -> in
     scratch = scratch_bytes(model.vocab_size, limits.max_length, limits.entries)
     if not platform.tuning.own_memory or not _is_batched(model):
         return scratch + (runner.drafter.state_bytes if runner.drafter else 0)
+    before = platform.memory()[0]
     runner.rehearse(largest=True)
-    held = max((free_beside_weights - platform.memory()[0]) // sharers, 0)
+    after = platform.memory()[0]
+    held, step = max((free_beside_weights - after) // sharers, 0), max(before - after, 0)
     # Captured steps keep activations of their own, in proportion to the largest one's tokens.
     captured = max((shape.tokens for shape in runner.steps.buckets.shapes()), default=0)
-    return held + held * captured // limits.step_tokens + scratch + DRIVER_BYTES
+    return held + step * captured // limits.step_tokens + scratch + DRIVER_BYTES
 
 
 def _default_states(config: Config, planner: CachePlanner, runner: Runner, room: int) -> int:
