@@ -118,29 +118,9 @@ def gemma_image(random, rows, columns, side):
     return random.random((1, 16 * side**2, 48), np.float32) * (places[..., :1] >= 0), places
 
 
-class Seeing(tiny.Oracle):
-    @torch.no_grad()
-    def __init__(self, folder, model_type, **text):
-        torch.manual_seed(0)
-        settings = copy.deepcopy((CONFIGS | NATIVE)[model_type])
-        settings["text_config"] |= text
-        config = AutoConfig.for_model(model_type, **settings)
-        model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
-        for name, tensor in model.named_parameters():
-            if tensor.ndim > 1:
-                tensor.normal_(std=1.5 * tensor[0].numel() ** -0.5)
-            else:
-                tensor.add_(torch.randn_like(tensor), alpha=0.1 if name.endswith("bias") else 0.3)
-        for name, tensor in model.named_buffers():
-            if name.endswith(("put_min", "put_max")):
-                tensor.uniform_(1.5, 2.5).mul_(1 if name.endswith("max") else -1)
-            elif name.endswith(("std_bias", "std_scale")):
-                tensor.uniform_(0.5, 1.5)
-        model.save_pretrained(folder)
-        self.folder, self.model_type = folder, model_type
-        self.model = AutoModelForImageTextToText.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager"
-        )
+class Showing:
+    def __init__(self, model_type):
+        self.model_type = model_type
 
     def request(self, pictures, count=6, missing=0, after=4, **fields):
         """`pictures` are seeds; some models' vary in size. `missing` placeholders are left out."""
@@ -177,6 +157,31 @@ class Seeing(tiny.Oracle):
         digests = [hashlib.sha256(p.tobytes()).digest() for p in pixels]
         images = Images({k: Array.of(v) for k, v in inputs.items()}, digests, positions)
         return tiny.request(ids, count, images=images, **fields)
+
+
+class Seeing(Showing, tiny.Oracle):
+    @torch.no_grad()
+    def __init__(self, folder, model_type, **text):
+        torch.manual_seed(0)
+        settings = copy.deepcopy((CONFIGS | NATIVE)[model_type])
+        settings["text_config"] |= text
+        config = AutoConfig.for_model(model_type, **settings)
+        model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
+        for name, tensor in model.named_parameters():
+            if tensor.ndim > 1:
+                tensor.normal_(std=1.5 * tensor[0].numel() ** -0.5)
+            else:
+                tensor.add_(torch.randn_like(tensor), alpha=0.1 if name.endswith("bias") else 0.3)
+        for name, tensor in model.named_buffers():
+            if name.endswith(("put_min", "put_max")):
+                tensor.uniform_(1.5, 2.5).mul_(1 if name.endswith("max") else -1)
+            elif name.endswith(("std_bias", "std_scale")):
+                tensor.uniform_(0.5, 1.5)
+        model.save_pretrained(folder)
+        self.folder, self.model_type = folder, model_type
+        self.model = AutoModelForImageTextToText.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager"
+        )
 
     @torch.no_grad()
     def logprobs(self, request, reply):

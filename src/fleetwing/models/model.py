@@ -53,6 +53,9 @@ class Model(nn.Module, ABC):
         """What a predictor takes as `batch.previous`, from what `forward` returned."""
         return hidden
 
+    def rehearse_images(self, tokens: int) -> None:
+        """Use any kernels that admitting a prompt with images would, and that no step does."""
+
     def started(self) -> None:
         """Start-up is over, so slow work may begin in the background."""
 

@@ -27,6 +27,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 AnyRunner = TypeVar("AnyRunner", bound="Runner")
 Scores = Callable[[], list[TokenLogprobs]]
+IMAGE_PROMPTS = (2, 256)  # Tokens. RoPE has one variant for few, and one for many.
 
 
 def on_platform(
@@ -95,6 +96,11 @@ class Runner:
         """Use every variant of every kernel, or else as much memory as any step will."""
         for steps in self._all_steps:
             steps.rehearse(steps.largest if largest else steps.buckets.representatives())
+        if self.steps.has_logits:
+            self._rehearse_scoring()
+        longest = min(max(self.steps.buckets.mixed, default=1), self.limits.max_length)
+        for tokens in () if largest else IMAGE_PROMPTS:
+            self.model.rehearse_images(min(tokens, longest))
         words = -(-self.model.vocab_size // 32)
         self.steps.sampler.mask(([0], np.full((1, words), -1, np.int32)))
         for table in (self.table.tokens, self.table.settings):
@@ -155,6 +161,16 @@ class Runner:
 
     def _share(self, steps: Steps, count: int) -> None:
         """Let any other ranks have the tokens that were just drawn."""
+
+    def _rehearse_scoring(self) -> None:
+        """A chunk of a scored prompt may have more rows of logits than any step samples."""
+        model, rows = self.model, CHUNK
+        hidden = torch.zeros(
+            rows, model.hidden_size, dtype=model.dtype, device=self.platform.device
+        )
+        while rows > self.limits.entries:
+            model.logits(hidden[:rows], self.steps.sampler.logits[:rows])
+            rows //= 2
 
     def _score(self, hidden: Tensor, layout: Layout, scoring: Scoring, done: int) -> Scores:
         entry, position, sampler = scoring.entry, scoring.position + done, self.steps.sampler

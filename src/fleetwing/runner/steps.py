@@ -75,7 +75,10 @@ class Steps:
         """Run steps of nothing but padding, so that no request is the first to use a kernel."""
         for shape in shapes:
             layout = self._upload(StepPlan(), shape)
-            self._keep_only(layout, layout.max_entries)
+            if shape.plain:
+                self._keep_only(layout, layout.max_entries)
+            else:  # A scored prompt takes all of its tokens through the last layer.
+                self._keep_from_all(layout, captured=False)
             self._head(layout.max_entries)
             self.sampler.draw(layout.max_entries)
 

@@ -47,13 +47,22 @@ class CompilingPlatform(Platform):
         return 2**34, 2**34
 
 
-if __name__ == "__main__":
-    # Nothing here reads the results of torch's products, which a CPU lacks or is slow at.
-    torch._scaled_mm = lambda a, b, *_, out_dtype, **__: torch.zeros(len(a), b.shape[1]).to(
-        out_dtype
+def skip_products():
+    """Nothing reads the results of torch's narrow products, which a CPU lacks or is slow at."""
+    linear, add = torch.nn.functional.linear, torch.Tensor.addmm_
+
+    def blank(x, width, dtype):
+        return x.new_empty(*x.shape[:-1], width, dtype=dtype)
+
+    torch._scaled_mm = lambda a, b, *_, out_dtype, **__: blank(a, b.shape[1], out_dtype)
+    torch.nn.functional.linear = lambda x, weight, bias=None: (
+        linear(x, weight, bias) if x.dtype == torch.float32 else blank(x, len(weight), x.dtype)
     )
-    torch.nn.functional.linear = lambda x, weight, bias=None: x.new_zeros(len(x), len(weight))
-    torch.Tensor.addmm_ = lambda total, *_: total
+    torch.Tensor.addmm_ = lambda x, *rest: add(x, *rest) if x.dtype == torch.float32 else x
+
+
+if __name__ == "__main__":
+    skip_products()
     platform = CompilingPlatform(int(sys.argv[1]))
     common = {"load_format": "dummy", "dtype": "bfloat16", "enforce_eager": True}
     for options in map(json.loads, sys.argv[3:]):

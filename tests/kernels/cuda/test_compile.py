@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fleetwing.kernels.cuda import Card
+from tests.models.seeing import Seeing
 
 CONFIG = {
     "model_type": "qwen3_moe",
@@ -32,20 +33,39 @@ _one_token one_token_down one_token_up _race_chunks _rms_norm _rope_and_store _r
 _settle sort_pairs _store_kv _take_rows attend_pieces attend_tiles _project _expand"""
 
 
+def without_gpu(script, capability, folder, options):
+    command = [sys.executable, "-m", f"tests.kernels.cuda.{script}", str(capability), folder]
+    command += map(json.dumps, options)
+    done = subprocess.run(
+        command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile for the GPU at hand")
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_and_fits_shared_memory(tmp_path, capability):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
-    command = [sys.executable, "-m", "tests.kernels.cuda.compile_for", str(capability), tmp_path]
-    command += map(json.dumps, OPTIONS)
 
-    done = subprocess.run(
-        command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True
-    )
+    compiled = without_gpu("compile_for", capability, tmp_path, OPTIONS)
 
-    assert done.returncode == 0, done.stderr
     expected = set(KERNELS.split())
     if Card(torch.device("cpu"), 1, 1, hopper=capability == 90).gluon:
         kinds = "attend_pieces", "attend_tiles", "few_tokens", "many_tokens"
         expected |= {f"{kind}_on_hopper" for kind in kinds}
-    assert set(done.stdout.split()) >= expected
+    assert set(compiled.split()) >= expected
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it stands in for the driver")
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "qwen3_5", "gemma3"])
+def test_no_request_needs_a_kernel_that_start_up_left_out(tmp_path, model_type):
+    few = {"max_num_seqs": 3, "max_num_batched_tokens": 100, "max_model_len": 1024}
+    options = [few, few | {"enable_lora": True, "kv_cache_dtype": "fp8"}]
+    if model_type == "qwen3_moe":
+        (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+        options.append({"max_model_len": 16384})
+    else:
+        Seeing(tmp_path, model_type)
+
+    assert without_gpu("late_kernels", 90, tmp_path, options) == ""

@@ -92,6 +92,10 @@ class Adapted(Model):
             beyond = self._uncertain >= self._sizes[slots][:, None]
             out[:, -len(self._uncertain) :].masked_fill_(beyond, -torch.inf)
 
+    def rehearse_images(self, tokens: int) -> None:
+        with self._choosing(self._slots.new_zeros(tokens)):
+            self.model.rehearse_images(tokens)
+
     def started(self) -> None:
         self.model.started()
 

@@ -16,8 +16,10 @@ from fleetwing.models.hf.rehearsal import Rehearsal
 from fleetwing.models.hf.watch import watching
 from fleetwing.models.model import Model
 from fleetwing.ops.attention import Layout
+from fleetwing.ops.cache import empty_cache
 from fleetwing.ops.op import REFERENCES, using
 from fleetwing.ops.pointwise import cap_logits
+from fleetwing.ops.rope import store_kv
 from fleetwing.ops.table import take_rows
 
 HARMLESS = {"position_ids", "cache_position"}  # Handed to attention by many, for flash kernels.
@@ -59,6 +61,16 @@ class Converted(Model):
         self.vocabulary.head(hidden, out=out)
         if self._curve != (1, 0):
             cap_logits(out, *self._curve)
+
+    def rehearse_images(self, tokens: int) -> None:
+        if not self.pictures:
+            return
+        whole = WholePass(tokens, self.device)
+        index = whole.index.long()
+        hook.run(self.model, self.link, whole, torch.full_like(index, 3), position_ids=index[None])
+        for spec, call in dict(zip(self.cache_specs, whole.calls, strict=True)).items():
+            cache = empty_cache(spec, tokens, self.dtype, self.device)
+            store_kv(call.kv[:, :, 0], call.kv[:, :, 1], cache, whole.index)
 
     def admit(self, row: int, request: Request) -> None:
         if self.pictures and request.images:
