@@ -6,6 +6,7 @@ import torch
 from fleetwing.core.errors import ConfigError
 from fleetwing.platforms import Copier, Platform, Tuning
 from tests import tiny
+from tests.models.seeing import Seeing
 from tests.tiny import prompt, request, run
 
 SMALL = {"max_num_batched_tokens": 16, "max_num_seqs": 4, "kv_cache_tokens": 256}
@@ -113,3 +114,13 @@ def test_a_model_too_large_for_the_device_is_counted_without_its_offloaded_part(
 def test_the_cpu_has_nowhere_to_offload_to(tiny_llama):
     with pytest.raises(ConfigError, match="cpu device cannot offload"):
         tiny_llama.engine(cpu_offload_gb=1)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "llava", "qwen3_5"])
+def test_images_meet_offloaded_weights(tmp_path, model_type):
+    model, platform = Seeing(tmp_path, model_type), Accelerator()
+    engine = model.engine(platform, cpu_offload_gb=BUDGET / 2**30, **SMALL)
+
+    model.check(engine, [model.request(pictures) for pictures in ([1], [], [2, 11])])
+
+    assert platform.late.most_pending
