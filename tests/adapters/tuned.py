@@ -21,8 +21,17 @@ def _base(folder, vocab_size):
 
 
 @torch.no_grad()
-def save_adapter(base, folder, seed=0, vocab_size=None, save=None, std=0.1, **config):
+def _trained(model, config, std=0.1):
     """Every weight that training would change is changed."""
+    model = get_peft_model(model, config)
+    for tensor in model.parameters():
+        if tensor.requires_grad:
+            tensor.add_(torch.randn_like(tensor), alpha=std)
+    return model
+
+
+@torch.no_grad()
+def save_adapter(base, folder, seed=0, vocab_size=None, save=None, std=0.1, **config):
     torch.manual_seed(seed)
     config = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", **config}
     with warnings.catch_warnings(action="ignore"):
@@ -30,10 +39,7 @@ def save_adapter(base, folder, seed=0, vocab_size=None, save=None, std=0.1, **co
         if vocab_size:
             for end in (model.get_input_embeddings(), model.get_output_embeddings()):
                 end.weight[-8:].normal_(std=0.4)
-        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **config))
-        for tensor in model.parameters():
-            if tensor.requires_grad:
-                tensor.add_(torch.randn_like(tensor), alpha=std)
+        model = _trained(model, LoraConfig(task_type="CAUSAL_LM", **config), std)
         model.save_pretrained(folder, **save or {})
     return folder
 
@@ -46,14 +52,10 @@ class Tuned(Oracle):
         self.adapter = read_folder(str(folder)).adapter
 
 
-@torch.no_grad()
 def tune_seeing(base, folder, targets=r".*language_model.*\.(\w+_proj|in_proj_\w+)"):
     """A vision model's oracle with an adapter in it, and that adapter."""
     tuned, config = copy.copy(base), LoraConfig(r=4, lora_alpha=6, target_modules=targets)
-    tuned.model = get_peft_model(copy.deepcopy(base.model), config)
-    for tensor in tuned.model.parameters():
-        if tensor.requires_grad:
-            tensor.add_(torch.randn_like(tensor), alpha=0.1)
+    tuned.model = _trained(copy.deepcopy(base.model), config)
     tuned.model.save_pretrained(folder)
     return tuned, read_folder(str(folder)).adapter
 
