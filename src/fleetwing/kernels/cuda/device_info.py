@@ -57,6 +57,7 @@ class DeviceInfo:
     multiprocessors: int
     shared_bytes: int  # The most shared memory that a program can have.
     hopper: bool  # Whether to use PDL and warpgroup MMA.
+    invariant: bool = False  # Whether a token's results must not depend on the rest of its step.
     _counters: list[Tensor] = field(default_factory=list)
     _compiling: list[Any] | None = None
 
