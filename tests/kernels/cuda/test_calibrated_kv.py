@@ -40,8 +40,10 @@ def test_the_conformance_case_passes(gpu, dtype):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile for the GPU at hand")
 @pytest.mark.parametrize("capability", [80, 90])
-def test_the_kernel_compiles(capability):
-    assert "_store_calibrated" in without_gpu("compile_cases", capability, OP, [])
+def test_the_kernels_that_write_the_cache_compile(capability):
+    compiled = without_gpu("compile_cases", capability, OP, ["store_kv"])
+
+    assert set(compiled.split()) == {"_rope_and_store", "_store_kv"}
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it stands in for the driver")

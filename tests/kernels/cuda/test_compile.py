@@ -32,7 +32,7 @@ BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}
 KERNELS = """_apply_masks combine_pairs _dequantize_rows _small_batch_gemm _gated grouped_gemm
 _lookup _gemv moe_gemv_down moe_gemv_up _gumbel_argmax_chunks _rms_norm _rope_and_store _route
-_scatter _pick_token sort_pairs _store_kv _take_rows decode_attention prefill_attention _lora_shrink
+_scatter _pick_token sort_pairs _take_rows decode_attention prefill_attention _lora_shrink
 _lora_expand"""
 
 

@@ -9,7 +9,6 @@ from functools import partial
 
 from fleetwing.kernels.cuda import (
     activation,
-    calibrated_kv,
     drafts,
     encoder,
     heads,
@@ -92,7 +91,7 @@ OP_KERNELS = (
     pointwise.cap_logits,
     pointwise.scaled,
     rope.prepare_heads,
-    calibrated_kv.prepare_heads_calibrated,
+    rope.prepare_heads_calibrated,
     rope.rope_and_store,
     rope.store_kv,
     add_gated,

@@ -6,7 +6,13 @@ from torch import Tensor
 
 from fleetwing.kernels.cuda.attention.tile_sizes import fills_gpu
 from fleetwing.kernels.cuda.device_info import DeviceInfo, ceil_div, power_of_two, wait_for_inputs
-from fleetwing.kernels.cuda.quant.formats import quantize_rows, unpack
+from fleetwing.kernels.cuda.quant.formats import (
+    largest_magnitudes,
+    quantize_rows,
+    round_to_codes,
+    scales_for,
+    unpack,
+)
 from fleetwing.ops.norm import Norm
 from fleetwing.ops.quantized import Rows
 from fleetwing.ops.rope import Heads
@@ -30,11 +36,25 @@ def _norm_scale(
 
 
 @triton.jit
+def _encode(
+    x: tl.tensor, scales: tl.tensor, CALIBRATED: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """x / scales as 8-bit codes. Calibrated scales may be too small, so those codes saturate."""
+    if CALIBRATED:
+        x = tl.minimum(tl.maximum(tl.div_rn(x, scales), -448.0), 448.0)
+    else:
+        x *= 1 / scales
+    return round_to_codes(x, dtype)
+
+
+@triton.jit
 def _rope_and_store(
     qkv: tl.tensor,
     q: tl.tensor,
     cache: tl.tensor,
-    slots: tl.tensor | None,
+    cache_scales: tl.tensor | None,
+    calibrated: tl.tensor | None,
+    slots: tl.tensor,
     positions: tl.tensor,
     rope: tl.tensor | None,
     q_weight: tl.tensor | None,
@@ -60,7 +80,8 @@ def _rope_and_store(
     `qkv` is [tokens, heads * DIM]: the queries (with GATED, each followed by its gate), then keys
     and values. STORED is 2 for both, 1 where the keys serve as values too, and 0 for neither. `q`
     is [tokens, HEADS, DIM], `cache` is [slots, KV_HEADS, 2, DIM], and `rope` is
-    [positions, cos | sin].
+    [positions, cos | sin]. An 8-bit cache has `cache_scales`, which are computed here or copied
+    from `calibrated`, [KV_HEADS, 2].
 
     A head is two halves of HALF elements and an unrotated rest, which may be empty. Element i of
     the first half rotates with element i of the second, for i below ROTARY_PAIRS.
@@ -78,7 +99,11 @@ def _rope_and_store(
     if 2 * HALF < DIM:
         rest_scale = _norm_scale(q_weight, k_weight, is_q, j, in_rest, OFFSET)
     # Only `qkv` comes from the previous kernel, so everything else is loaded before the wait.
-    slot = token if slots is None else tl.load(slots + token).to(tl.int64)
+    slot = tl.load(slots + token).to(tl.int64)
+    entry = tl.where(is_v, 2 * (head - HEADS - KV_HEADS) + 1, 2 * (head - HEADS))
+    is_kv = ~is_q & (head < ALL)
+    if calibrated is not None:
+        scales = tl.load(calibrated + entry, is_kv, 1.0)
     if rope is not None:
         angles = rope + tl.load(positions + token).to(tl.int64) * (2 * ROTARY_PAIRS) + i + 0 * head
         cos, sin = (
@@ -109,13 +134,28 @@ def _rope_and_store(
         a, b = tl.where(is_v, a, a * cos - b * sin), tl.where(is_v, b, b * cos + a * sin)
 
     to_q = q + (token * HEADS + head) * DIM
-    entry = tl.where(is_v, 2 * (head - HEADS - KV_HEADS) + 1, 2 * (head - HEADS))
     to_cache = cache + (slot * 2 * KV_HEADS + entry) * DIM
-    target = tl.where(is_q, to_q, to_cache)
-    tl.store(target + i, a, in_half)
-    tl.store(target + HALF + i, b, in_half)
+    target = tl.where(is_q, to_q, to_cache) if cache_scales is None else to_q
+    unquantized = (head < ALL) if cache_scales is None else is_q
+    tl.store(target + i, a, in_half & unquantized)
+    tl.store(target + HALF + i, b, in_half & unquantized)
     if 2 * HALF < DIM:
-        tl.store(target + j, rest, in_rest)
+        tl.store(target + j, rest, in_rest & unquantized)
+    if cache_scales is not None and tl.program_id(0) % BLOCKS >= HEADS // ROWS:
+        dtype: tl.constexpr = q.dtype.element_ty
+        codes: tl.constexpr = cache.dtype.element_ty
+        CALIBRATED: tl.constexpr = calibrated is not None
+        a, b = a.to(dtype).to(tl.float32), b.to(dtype).to(tl.float32)
+        largest = tl.maximum(largest_magnitudes(a), largest_magnitudes(b), tl.PropagateNan.ALL)
+        if 2 * HALF < DIM:
+            rest = rest.to(dtype).to(tl.float32)
+            largest = tl.maximum(largest, largest_magnitudes(rest), tl.PropagateNan.ALL)
+        own = scales + largest * 0 if CALIBRATED else scales_for(largest, codes)
+        tl.store(cache_scales + slot * 2 * KV_HEADS + entry, own, is_kv)
+        tl.store(to_cache + i, _encode(a, own, CALIBRATED, codes), in_half & is_kv)
+        tl.store(to_cache + HALF + i, _encode(b, own, CALIBRATED, codes), in_half & is_kv)
+        if 2 * HALF < DIM:
+            tl.store(to_cache + j, _encode(rest, own, CALIBRATED, codes), in_rest & is_kv)
 
 
 @triton.jit
@@ -180,6 +220,23 @@ def prepare_heads(
     k_norm: Norm | None,
     kind: Heads,
 ) -> Tensor:
+    return prepare_heads_calibrated(
+        gpu, qkv, cache, slots, positions, rope, q_norm, k_norm, kind, None
+    )
+
+
+def prepare_heads_calibrated(
+    gpu: DeviceInfo,
+    qkv: Tensor,
+    cache: Rows,
+    slots: Tensor,
+    positions: Tensor,
+    rope: Tensor | None,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+    kind: Heads,
+    scales: Tensor | None,
+) -> Tensor:
     count, (_, kv_heads, _, dim) = len(qkv), cache.shape
     heads = (qkv.shape[1] // dim - kind.stored * kv_heads) // (1 + kind.gated)
     all_heads = heads + (2 * kv_heads if kind.stored else 0)
@@ -189,22 +246,19 @@ def prepare_heads(
     rows = max(2048 // power_of_two(dim), 1)
     k_norm = k_norm if kind.stored else q_norm
     norms = (q_norm.weight, *k_norm) if q_norm and k_norm else (None,) * 4
-    # For an 8-bit cache, keys and values go to a temporary buffer that `store_kv` then quantizes.
-    plain = cache if isinstance(cache, Tensor) else qkv.new_empty(count, kv_heads, 2, dim)
+    calibrated = None if scales is None else scales.contiguous()
     # An early launch lets attention prefetch its first keys. With few rows or small heads, though,
     # attention does not fill the GPU, and its programs would crowd onto the SMs that are idle.
     early = fills_gpu(count, kv_heads) and dim > 64
     gpu.launch(
         _rope_and_store,
         (count * ceil_div(all_heads, rows),),
-        *(qkv.contiguous(), q, plain, slots if plain is cache else None),
+        *(qkv.contiguous(), q, *unpack(gpu, cache)[:2], calibrated, slots),
         *(positions, rope, *norms, heads, kv_heads, dim),
         *(int(kind.gated), kind.stored, kind.value_norm, rotary_pairs),
         *(half, power_of_two(half), power_of_two(max(dim - 2 * half, 1)), rows),
         early,
     )
-    if plain is not cache and kind.stored:
-        store_kv(gpu, plain[:, :, 0], plain[:, :, 1], cache, slots)
     return q
 
 

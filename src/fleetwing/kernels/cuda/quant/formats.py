@@ -37,23 +37,43 @@ def unpack(
 
 
 @triton.jit
-def quantize_rows(x: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Float32 rows -> 8-bit codes and [rows, 1] scales. A non-finite row gets a NaN scale."""
+def largest_magnitudes(x: tl.tensor) -> tl.tensor:
+    """Each float32 row's largest magnitude, [rows, 1]. It is NaN if any is."""
     # As integers, magnitudes keep their order, with NaN above all.
     magnitudes = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    largest = tl.max(magnitudes, 1, keep_dims=True).to(tl.float32, bitcast=True)
+    return tl.max(magnitudes, 1, keep_dims=True).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def scales_for(largest: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The scales that make `largest` the largest 8-bit code, or NaN where it is not finite."""
     scales = largest / (127.0 if dtype == tl.int8 else 448.0) + largest * 0
-    scales = tl.where(scales < SMALLEST_SCALE, SMALLEST_SCALE, scales)
-    x *= 1 / scales
+    return tl.where(scales < SMALLEST_SCALE, SMALLEST_SCALE, scales)
+
+
+@triton.jit
+def round_to_codes(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 numbers within the range of an 8-bit format. uint8 stands for fp8's bits."""
     if dtype == tl.int8:
         codes = (x + 1.5 * MAGIC).to(tl.int32, bitcast=True).to(tl.int8)
     elif dtype == tl.uint8:
-        bits = (x / 256).to(tl.float16).to(tl.uint16, bitcast=True).to(tl.int32)
-        rounded = ((bits & 0x7FFF) + 0x3F + (bits >> 7 & 1)) >> 7
-        codes = (rounded & 0x7F | bits >> 8 & 0x80).to(tl.uint8)
+        # Adding 1.5 * 2 ** (exponent + 20) leaves 3 bits of mantissa. E4M3's least exponent is -6.
+        exponent = tl.maximum(x.to(tl.int32, bitcast=True) >> 23 & 0xFF, 127 - 6)
+        magic = ((exponent + 20) << 23 | 0x400000).to(tl.float32, bitcast=True)
+        # float16's exponent bias is 8 more than E4M3's, and its mantissa is 7 bits longer.
+        half = (((x + magic) - magic) * (1 / 256)).to(tl.float16)
+        bits = half.to(tl.uint16, bitcast=True).to(tl.int32)
+        codes = (bits >> 7 & 0x7F | bits >> 8 & 0x80).to(tl.uint8)
     else:
         codes = x.to(dtype)
-    return codes, scales
+    return codes
+
+
+@triton.jit
+def quantize_rows(x: tl.tensor, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Float32 rows -> 8-bit codes and [rows, 1] scales. A non-finite row gets a NaN scale."""
+    scales = scales_for(largest_magnitudes(x), dtype)
+    return round_to_codes(x * (1 / scales), dtype), scales
 
 
 @triton.jit
