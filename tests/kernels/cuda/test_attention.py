@@ -182,6 +182,20 @@ def test_rows_are_cut_into_even_shares_and_what_is_left_over_runs_last():
     assert (splits[:, 3] - splits[:, 2]).tolist() == [512] * 128 + [64] * 32 + [0] * 4
 
 
+@pytest.mark.parametrize(
+    ("hopper", "own", "jobs"), [(True, 1, 128), (True, 150, 64), (False, 150, 128)]
+)
+def test_a_shared_prefix_leaves_sms_to_the_rows_own_keys(hopper, own, jobs):
+    gpu, spec = DeviceInfo(torch.device("cpu"), 132, 0, hopper), CacheSpec(32, 8, 128, "float16")
+    rows = list(range(256))
+    step = StepPlan(rows, [4096 + own] * 256, [1] * 256, shared_prefixes=[(4096, rows)])
+
+    plan = attention_plan.plan_attention(gpu, lay_out(step, StepShape(256, False), 256), spec)
+
+    sizes = attention_plan.plan_sizes(gpu, spec, 256, 256, False)
+    assert plan[sizes.q_blocks_at - 1] * spec.kv_heads == jobs
+
+
 @pytest.mark.parametrize("seed", range(50))
 def test_a_plan_fits_the_room_that_its_shape_gives_it(gpu, seed):
     rng = np.random.default_rng(seed)

@@ -2,7 +2,9 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
 
+from fleetwing.kernels.cuda.attention.merge import merge_partials
 from fleetwing.kernels.cuda.attention.online_softmax import (
     apply_sink_and_gate,
     initial_state,
@@ -21,36 +23,27 @@ def prefetch_keys(keys: tl.tensor, DIM: tl.constexpr) -> None:
 
 
 @triton.jit
-def _merge(
-    partials: tl.tensor,
-    partial_lse: tl.tensor,
-    count: tl.tensor,
-    HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    PADDED_GROUP: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Merge `count` partials of one KV head, BLOCK at a time -> ([group, dim] result, its LSE)."""
-    heads, d = tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED_DIM)
-    acc, row_max, row_sum = initial_state(PADDED_GROUP, PADDED_DIM)
-    for start in range(0, count, BLOCK):
-        i = start + tl.arange(0, BLOCK)[:, None]
-        offsets, mask = i * HEADS + tl.minimum(heads, GROUP - 1)[None, :], i < count
-        lse = tl.load(partial_lse + offsets, mask, float("-inf"), cache_modifier=".cg")
-        wanted = mask[:, :, None] & (d < DIM)[None, None, :]
-        values = tl.load(
-            partials + offsets[:, :, None] * DIM + d, wanted, 0.0, cache_modifier=".cg"
-        )
-        new_max = tl.maximum(row_max, tl.max(lse, 0))
-        probs, rescale = tl.exp2(lse - new_max[None, :]), tl.exp2(row_max - new_max)
-        acc = acc * rescale[:, None] + tl.sum(values * probs[:, :, None], 0)
-        row_max, row_sum = new_max, row_sum * rescale + tl.sum(probs, 0)
-    return acc / row_sum[:, None], row_max + tl.log2(row_sum)
+def start_decode(end: tl.tensor, beside: tl.tensor, PDL: tl.constexpr) -> None:
+    """Wait for the previous kernel, unless that is prefill attention and this one runs `beside` it.
+
+    Prefill attention has then waited for the inputs of both. Idle programs, whose `end` is 0, exit
+    at once, but one program must wait, as device_info.py explains.
+    """
+    if PDL:
+        if beside:
+            gdc_launch_dependents()
+        elif (end > 0) | (tl.program_id(0) == 0):
+            wait_for_inputs(PDL)
 
 
 @triton.jit
+def finish_decode(PDL: tl.constexpr) -> None:
+    """Keep the kernel from finishing before one that it ran beside."""
+    if tl.program_id(0) == 0:
+        wait_for_inputs(PDL)
+
+
+@triton.jit(do_not_specialize=["beside"])
 def decode_attention(
     q: tl.tensor,
     cache: tl.tensor,
@@ -66,6 +59,7 @@ def decode_attention(
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     counters: tl.tensor,
+    beside: int,
     SOFTCAP: tl.constexpr,
     PADDED_GROUP: tl.constexpr,
     PADDED_DIM: tl.constexpr,
@@ -98,9 +92,7 @@ def decode_attention(
         prefetch_keys(
             cache + (tl.load(slots + keys).to(tl.int64) * (2 * KV_HEADS) + head_entry) * DIM, DIM
         )
-    # Idle programs exit at once, but one must wait, as device_info.py explains.
-    if (end > 0) | (tl.program_id(0) == 0):
-        wait_for_inputs(PDL)
+    start_decode(end, beside, PDL)
     if end > 0:
         r, d = tl.arange(0, ROWS), tl.arange(0, PADDED_DIM)[None, :]
         q_offset = (token.to(tl.int64) * HEADS + kv_head * GROUP) * DIM
@@ -119,22 +111,12 @@ def decode_attention(
             offsets = partial * HEADS + kv_head * GROUP + r
             tl.store(partials + offsets[:, None] * DIM + d, result, mask)
             tl.store(partial_lse + offsets, row_max + tl.log2(row_sum), r < GROUP)
-            last = split_count == 1
+            last = split_count > 0
             if last:
-                tl.debug_barrier()
-            else:
                 last = is_last_to_arrive(counters + first_partial * KV_HEADS + kv_head, split_count)
             if last:
-                start = first_partial * HEADS + kv_head * GROUP
-                merged, merged_lse = _merge(
-                    partials + start * DIM, partial_lse + start, partial_count,
-                    HEADS, GROUP, DIM, PADDED_GROUP, PADDED_DIM, MERGED,
+                merge_partials(
+                    partials, partial_lse, out, token, kv_head, first_partial, partial_count,
+                    sinks, gate, GATE_STRIDES, HEADS, GROUP, DIM, PADDED_GROUP, PADDED_DIM, MERGED,
                 )  # fmt: skip
-                g = tl.arange(0, PADDED_GROUP)
-                own = kv_head * GROUP + tl.minimum(g, GROUP - 1)
-                merged = apply_sink_and_gate(
-                    merged, merged_lse, sinks, gate, token, own, GATE_STRIDES, DIM
-                )
-                tl.store(
-                    out + q_offset + g[:, None] * DIM + d, merged, (g < GROUP)[:, None] & (d < DIM)
-                )
+    finish_decode(PDL)

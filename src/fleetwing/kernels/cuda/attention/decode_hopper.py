@@ -11,9 +11,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
-from fleetwing.kernels.cuda.attention.decode import prefetch_keys
+from fleetwing.kernels.cuda.attention.decode import finish_decode, prefetch_keys, start_decode
 from fleetwing.kernels.cuda.attention.online_softmax import LOWEST
-from fleetwing.kernels.cuda.device_info import is_last_to_arrive, wait_for_inputs
+from fleetwing.kernels.cuda.device_info import is_last_to_arrive
 from fleetwing.kernels.cuda.gluon_names import thread_barrier
 
 COPYING = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [1, 1], [1, 0]))
@@ -114,7 +114,7 @@ def _merge(
     gl.store(out + heads * DIM + d, (acc / row_sum).to(out.dtype.element_ty), heads < GROUP)
 
 
-@gluon.jit
+@gluon.jit(do_not_specialize=["beside"])
 def decode_attention_hopper(
     q: gl.tensor,
     cache: gl.tensor,
@@ -129,6 +129,7 @@ def decode_attention_hopper(
     GROUP: gl.constexpr,
     DIM: gl.constexpr,
     counters: gl.tensor,
+    beside: int,
     PADDED_GROUP: gl.constexpr,
     BLOCK: gl.constexpr,
     MERGED: gl.constexpr,
@@ -147,9 +148,7 @@ def decode_attention_hopper(
     if end > 0:
         keys = first + gl.arange(0, BLOCK, gl.BlockedLayout([1], [32], [1], [0]))
         prefetch_keys(head + gl.load(slots + gl.minimum(keys, end - 1)).to(gl.int64) * SLOT, DIM)
-    # Idle programs exit at once, but one must wait, as device_info.py explains.
-    if (end > 0) | (gl.program_id(0) == 0):
-        wait_for_inputs(PDL)
+    start_decode(end, beside, PDL)
     if end > 0:
         q_offset = (token.to(gl.int64) * HEADS + kv_head * GROUP) * DIM
         wanted = gl.arange(0, ROWS, gl.SliceLayout(0, RIGHT))[None, :]
@@ -165,10 +164,8 @@ def decode_attention_hopper(
             place = partial * HEADS + kv_head * GROUP
             gl.store(partials + place * DIM + within, result, (r < GROUP)[None, :])
             gl.store(partial_lse + place + r, lse, r < GROUP)
-            last = split_count == 1
+            last = split_count > 0
             if last:
-                thread_barrier()
-            else:
                 last = is_last_to_arrive(counters + first_partial * KV_HEADS + kv_head, split_count)
             if last:
                 start = first_partial * HEADS + kv_head * GROUP
@@ -176,3 +173,4 @@ def decode_attention_hopper(
                     out + q_offset, partials + start * DIM, partial_lse + start, partial_count,
                     HEADS, GROUP, DIM, PADDED_GROUP, MERGED,
                 )  # fmt: skip
+    finish_decode(PDL)

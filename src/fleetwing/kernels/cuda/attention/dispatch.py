@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fleetwing.kernels.cuda.attention.decode import decode_attention
 from fleetwing.kernels.cuda.attention.decode_hopper import decode_attention_hopper
+from fleetwing.kernels.cuda.attention.merge import merge_members
 from fleetwing.kernels.cuda.attention.plan import plan_sizes
 from fleetwing.kernels.cuda.attention.prefill import prefill_attention
 from fleetwing.kernels.cuda.attention.prefill_hopper import prefill_attention_hopper
@@ -58,10 +59,10 @@ def _attend(
     sinks: Tensor | None = None,
     gate: Tensor | None = None,
 ) -> Tensor:
-    """Run prefill attention if the step has query blocks, then decode attention.
+    """Run prefill attention if the step has query blocks, then decode attention and the merge.
 
-    Decode comes second because it also merges the partials of shared prefixes. Hopper's kernels
-    take only a 16-bit cache, so an 8-bit cache saves memory but makes long prompts much slower.
+    With PDL the first two run side by side: decode takes the SMs that prefill leaves. Hopper's
+    kernels take only a 16-bit cache, so an 8-bit one saves memory but makes long prompts slower.
     """
     spec, q = view.spec, q.contiguous()
     sizes = plan_sizes(gpu, spec, len(q), view.max_entries, view.plain)
@@ -98,19 +99,27 @@ def _attend(
         (sizes.kv_splits * spec.kv_heads,),
         gpu.counters(sizes.partials * spec.kv_heads),
     )
-    bare = not softcap and sinks is None and gate is None
+    bare, beside = not softcap and sinks is None and gate is None, int(not view.plain)
     if bare and suits_hopper_decode(gpu, spec, view.max_entries):
-        args = (q, values, *common, counters, padded_group, tile.block, merged)
+        args = (q, values, *common, counters, beside, padded_group, tile.block, merged)
         gpu.launch(decode_attention_hopper, grid, *args, num_warps=1)
-        return out
-    # Bulk prefetches need 16-byte alignment.
-    prefetch = 32 if sizes.streamed and dim % 8 == 0 else 0
-    gpu.launch(
-        decode_attention,
-        grid,
-        *(q, values, scales, *common, counters, softcap),
-        *(padded_group, padded_dim, tile.rows, tile.block, merged, prefetch, tile.stages == 1),
-        *epilogue,
-        **tile.options,
-    )
+    else:
+        # Bulk prefetches need 16-byte alignment.
+        prefetch = 32 if sizes.streamed and dim % 8 == 0 else 0
+        gpu.launch(
+            decode_attention,
+            grid,
+            *(q, values, scales, *common, counters, beside, softcap),
+            *(padded_group, padded_dim, tile.rows, tile.block, merged, prefetch, tile.stages == 1),
+            *epilogue,
+            **tile.options,
+        )
+    if not view.plain:
+        gpu.launch(
+            merge_members,
+            (min(view.max_entries * spec.kv_heads, 16 * gpu.multiprocessors // tile.warps),),
+            *(*tensors[1:], sizes.members_at, sizes.counts_at, spec.kv_heads, group, dim),
+            *(padded_group, padded_dim, min(merged, 4), *epilogue),
+            num_warps=tile.warps,
+        )
     return out

@@ -6,7 +6,8 @@
 - A *KV split* is one decoding token against a range of its own keys, as in Flash-Decoding, and is
   work for the decode kernel.
 - A *partial* is a token's attention over one such range, with its log-sum-exp (LSE). Of a token's
-  KV splits, the one that finishes last merges all its partials.
+  KV splits, the one that finishes last merges all its partials. A member's come from both kernels,
+  which run side by side, so a third kernel merges those.
 """
 
 from functools import lru_cache
@@ -21,17 +22,26 @@ from fleetwing.ops.attention import Layout
 
 # The plan's int32 records. A row is a request's row in the table of slots.
 # KV split: token, row, first key, end key, its partial, and then the token's first partial, count
-# of partials and count of KV splits.
+# of partials and count of KV splits, or 0 if it is a member.
 # Query block: first token (or member), token count, row, first key, end key, first position, and
 # the index of its prefix split, or -1 in a prompt.
-# Member (two fields): token, its first partial.
+# Member (two fields): token, its first partial. A second list has each one's count of partials.
 FIELDS = 8
 MAX_PREFIX_SPLITS = 8
 MIN_SAVED_BYTES = 8 << 20  # A shared prefix that saves fewer reads gets no query blocks.
 
+# Estimates for Hopper, in microseconds and bytes. Only their ratios matter.
+Q_BLOCK_TIME = 3.0  # Loading a query block, and writing its partials.
+TILED_TIME = 1.6 / 128**2  # For each number of a key, in a query block.
+SM_BANDWIDTH = 38e3  # What the decode kernel reads on one SM.
+SMS_TO_FILL_MEMORY = 0.6  # The share of SMs with which it reads as fast as memory allows.
+
 
 class AttentionPlanSizes(NamedTuple):
-    """The sizes and offsets of a plan: KV splits, members, the query block count, query blocks."""
+    """The sizes and offsets of a plan: KV splits, members, their partial counts, query blocks.
+
+    The cell before each of the last two lists holds its length.
+    """
 
     q_block_rows: int  # A row is one query head of one token.
     streamed: bool  # Whether decode uses many short splits with unpipelined loads.
@@ -39,6 +49,7 @@ class AttentionPlanSizes(NamedTuple):
     kv_splits: int
     partials: int
     members_at: int
+    counts_at: int
     q_blocks_at: int
     size: int
 
@@ -59,13 +70,14 @@ def plan_sizes(
     spare = max(gpu.multiprocessors * each // spec.kv_heads, 1)
     kv_splits = partials = entries + spare
     members_at = FIELDS * kv_splits
-    q_blocks_at = size = members_at
+    counts_at = q_blocks_at = size = members_at
     if not plain:
-        q_blocks_at += FIELDS * ceil_div(entries, 4) + FIELDS
+        counts_at += 2 * entries + 1
+        q_blocks_at = FIELDS * ceil_div(counts_at + entries + 1, FIELDS)
         size = q_blocks_at + FIELDS * (tokens // (rows // group) + entries + gpu.multiprocessors)
         partials += MAX_PREFIX_SPLITS * entries
     return AttentionPlanSizes(
-        rows, streamed, spare, kv_splits, partials, members_at, q_blocks_at, size
+        rows, streamed, spare, kv_splits, partials, members_at, counts_at, q_blocks_at, size
     )
 
 
@@ -85,20 +97,24 @@ def plan_attention(gpu: DeviceInfo, layout: Layout, spec: CacheSpec) -> np.ndarr
     shared = (
         [] if spec.window else [s for s in layout.shared if _is_worth_sharing(layout, spec, *s)]
     )
-    records, members = _prefix_q_blocks(gpu, spec, layout.rows, shared, block_tokens)
+    decoding = layout.counts == 1
+    splits = _prefix_splits(gpu, spec, shared, block_tokens, int(ends @ decoding.astype(np.int64)))
+    records, members = _prefix_q_blocks(layout.rows, shared, block_tokens, splits)
     member_entries = members[0]
     firsts[member_entries], prefix_partials[member_entries] = members[1:]
 
-    decoding = layout.counts == 1
     if decoding.all():
-        first_partials = _write_kv_splits(plan, spec, sizes, *columns)
+        partials = _write_kv_splits(plan, spec, sizes, *columns)
     else:
-        first_partials = np.zeros_like(ends)
+        partials = np.zeros_like(ends)
         own = (column[decoding] for column in columns)
-        first_partials[decoding] = _write_kv_splits(plan, spec, sizes, *own)
+        partials[decoding] = _write_kv_splits(plan, spec, sizes, *own)
         records = np.concatenate([_prompt_q_blocks(layout, spec, block_tokens), records])
+    first_partials = partials.cumsum() - partials
     listed = plan[sizes.members_at : sizes.members_at + 2 * len(member_entries)]
     listed[0::2], listed[1::2] = layout.offsets[member_entries], first_partials[member_entries]
+    plan[sizes.counts_at - 1] = len(member_entries)
+    plan[sizes.counts_at : sizes.counts_at + len(member_entries)] = partials[member_entries]
 
     plan[sizes.q_blocks_at - 1] = len(records)
     longest_first = (records[:, 3] - records[:, 4]).argsort(kind="stable")
@@ -113,23 +129,49 @@ def _is_worth_sharing(layout: Layout, spec: CacheSpec, length: int, entries: lis
     return (len(entries) - 1) * length * spec.kv_heads * spec.head_dim * 4 >= MIN_SAVED_BYTES
 
 
-def _prefix_q_blocks(
+def _prefix_splits(
     gpu: DeviceInfo,
     spec: CacheSpec,
-    rows: np.ndarray,
     shared: list[tuple[int, list[int]]],
     block_tokens: int,
+    keys: int,
+) -> int:
+    """Into how many splits to cut shared prefixes. `keys` sums the decoding tokens' lengths.
+
+    Query blocks are bound by the tensor cores and KV splits by memory. With fewer splits the former
+    take longer, but leave SMs on which the latter run meanwhile.
+    """
+    if not shared:
+        return 1
+    jobs = sum(ceil_div(len(entries), block_tokens) for _, entries in shared) * spec.kv_heads
+    most = max(min(gpu.multiprocessors // jobs, MAX_PREFIX_SPLITS), 1)
+    if not gpu.hopper:  # Without PDL, kernels run one after the other.
+        return most
+    keys -= sum(length * len(entries) for length, entries in shared)
+    key_bytes = spec.kv_heads * spec.head_dim * (2 if "8" in spec.dtype else 4)
+    work, enough = keys * key_bytes / SM_BANDWIDTH, SMS_TO_FILL_MEMORY * gpu.multiprocessors
+    unsplit = max(length for length, _ in shared) * spec.head_dim * TILED_TIME
+
+    def time(splits: int) -> float:
+        tiled = unsplit / splits + Q_BLOCK_TIME
+        done = tiled * min(gpu.multiprocessors - jobs * splits, enough)
+        return tiled + max(work - done, 0) / enough
+
+    return min(range(1, most + 1), key=time)
+
+
+def _prefix_q_blocks(
+    rows: np.ndarray, shared: list[tuple[int, list[int]]], block_tokens: int, most_splits: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The query blocks of the shared prefixes, [blocks, FIELDS], and their members, [3, members].
 
     A member's column has its entry, its prefix's length and that prefix's count of splits.
     """
-    unsplit = sum(ceil_div(len(entries), block_tokens) for _, entries in shared) * spec.kv_heads
     fields: list[int] = []
     members: list[int] = []
     lengths, split_counts = [], []
     for length, entries in shared:
-        splits = min(gpu.multiprocessors // unsplit, MAX_PREFIX_SPLITS, length // 256)
+        splits = min(most_splits, length // 256)
         span = ceil_div(length, 128 * max(splits, 1)) * 128
         row = int(rows[entries[0]])
         for split, first in enumerate(range(0, length, span)):
@@ -171,7 +213,7 @@ def _write_kv_splits(
     ends: np.ndarray,
     prefix_partials: np.ndarray,
 ) -> np.ndarray:
-    """Split long rows so that every SM has work. Returns each token's first partial.
+    """Split long rows so that every SM has work. Returns each token's count of partials.
 
     No split is longer than an even share of all keys. Each row's shorter remainder is scheduled
     last, which keeps the GPU full to the end.
@@ -197,7 +239,7 @@ def _write_kv_splits(
         first_partials + prefix_partials,
         first_partials,
         partials,
-        kv_splits,
+        kv_splits * (prefix_partials == 0),
     )
     records, span = np.array(whole, np.int32).take(entry, axis=1), span[entry]
     records[2] += index * span
@@ -205,7 +247,7 @@ def _write_kv_splits(
     records[4] += index
     longest_first = (records[2] - records[3]).argsort(kind="stable")
     plan[: records.size] = records.T.take(longest_first, axis=0).ravel()
-    return first_partials
+    return partials
 
 
 def repeat_indices(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -46,7 +46,7 @@ def prefill_attention(
 
     `q` and `out` are [tokens, heads, DIM], `cache` is [slots, KV_HEADS, 2, DIM], and `table` maps
     (row, position) to a slot. A prompt's block writes `out`. A shared prefix's block writes
-    `partials`, [partials, heads, DIM], and `partial_lse`, for the decode kernel to merge.
+    `partials`, [partials, heads, DIM], and `partial_lse`, which merge.py merges.
     """
     wait_for_inputs(PDL)
     jobs, programs = tl.load(plan + q_blocks_at - 1) * KV_HEADS, tl.num_programs(0)
