@@ -1,5 +1,7 @@
 """A checkpoint's MTP head matches one built from Transformers' modules."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,8 @@ import torch.nn.functional as F
 from fleetwing import ConfigError, ModelError
 from fleetwing.core.config import Config
 from fleetwing.layers.batch import Batch
+from fleetwing.layers.quant.at_load import QuantSupport
+from fleetwing.models import mtp
 from fleetwing.models.description import describe_model
 from fleetwing.models.loader import load_model
 from fleetwing.ops.attention import CacheView, Layout, plan_attention
@@ -53,6 +57,30 @@ def test_the_head_matches_one_made_of_transformers_modules(tmp_path, name):
     assert without.mtp_head is None
     own = sum(tensor.nbytes for tensor in oracle.head.parameters())
     assert model.weight_bytes - without.weight_bytes == pytest.approx(own, rel=0.02)
+
+
+@torch.inference_mode()
+def test_a_large_lm_head_drafts_from_an_int8_copy_that_follows_updates(tmp_path, monkeypatch):
+    hybrids.build_with_head(tmp_path)
+    description = describe_model(
+        Config.from_options(tmp_path, dtype="bfloat16").model, mtp_head=True
+    )
+    description = replace(description, support=QuantSupport(packs=False))
+    small = load_model(description, CPU, 2**30)
+    monkeypatch.setattr(mtp, "LARGE_HEAD_BYTES", 0)
+    large = load_model(description, CPU, 2**30)
+    hidden, weight = torch.randn(3, small.hidden_size).bfloat16(), small.vocabulary.head.weight
+    (name,) = small.vocabulary.head.parts
+
+    for _ in range(2):
+        exact, rounded = torch.empty(2, 3, tiny.VOCAB)
+        small.mtp_head.logits(hidden, exact)
+        large.mtp_head.logits(hidden, rounded)
+        assert 0 < (rounded - exact).norm() < 0.02 * exact.norm()
+        update = torch.randn_like(weight)
+        for model in (small, large):
+            model.source.weights.targets[f"{name}.weight"].put(update)
+    assert large.weight_bytes - small.weight_bytes == pytest.approx(weight.nbytes / 2, rel=0.1)
 
 
 def as_nemotron_saves_it(folder):

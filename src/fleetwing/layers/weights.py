@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -164,6 +164,20 @@ class Weights:
             self.targets[name] = WeightTarget(
                 tuple(shape), lambda whole: put(take_shard(shard, whole)), shard, tensor, stack
             )
+
+    def int8_copy(self, name: str) -> Quantized:
+        """Allocate a matrix that the tensor `name` fills as well, at loading and in updates."""
+        target = self.targets[name]
+        copy = Quantized.empty(target.shape, "int8", self.dtype, self.device)
+        self.nbytes += copy.nbytes
+
+        def put(tensor: Tensor) -> None:
+            target.put(tensor)
+            assert target.matrix is not None
+            quantize_into(copy, target.matrix)
+
+        self.targets[name] = replace(target, put=put)
+        return copy
 
     def skip(self, name: str) -> None:
         """Skip the checkpoint's tensor `name`, or all of the module `name`, on this rank."""

@@ -16,9 +16,12 @@ from fleetwing.models.loading.checkpoint import Tensors
 from fleetwing.models.loading.stacked_experts import unstack
 from fleetwing.models.model import Model
 from fleetwing.models.spec import DecoderSpec, LayerSpec
+from fleetwing.ops.linear import linear
 from fleetwing.ops.norm import rms_norm
+from fleetwing.ops.quantized import Quantized
 
 PREFIX = "mtp"
+LARGE_HEAD_BYTES = 2**29
 
 
 class MTPHead(Model):
@@ -52,6 +55,7 @@ class MTPHead(Model):
         assert self.block.mixer is not None
         self.cache_specs = self.block.mixer.cache_specs
         self.host_ops = self.block.mixer.host_ops
+        self.int8_head = _int8_head(weights, vocabulary)
         self.weight_bytes = 0  # Its weights are counted in the target model's.
         self.capturable = weights.mesh.capturable
 
@@ -61,10 +65,28 @@ class MTPHead(Model):
         return self.block(x, batch, batch.logits_indices)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
-        self.base_vocabulary.head(hidden, norm=self.norm, out=out)
+        head = self.base_vocabulary.head
+        if self.int8_head is None:
+            head(hidden, norm=self.norm, out=out)
+        else:
+            linear(hidden, self.int8_head, head.bias, norm=self.norm, out=out)
 
     def hidden_states_for_mtp(self, hidden: Tensor) -> Tensor:
         return rms_norm(hidden, self.norm)
+
+
+def _int8_head(weights: Weights, vocabulary: Vocabulary) -> Quantized | None:
+    """A copy of a large 16-bit LM head, reading which is most of a draft's cost.
+
+    Its rounding can change a draft, but never the output.
+    """
+    if weights.support.packs or weights.mesh.size > 1 or weights.dtype.itemsize != 2:
+        return None
+    head = vocabulary.head
+    if isinstance(head.weight, Quantized) or head.weight.nbytes < LARGE_HEAD_BYTES:
+        return None
+    (name,) = head.parts
+    return weights.int8_copy(f"{name}.weight")
 
 
 def with_mtp_head(spec: DecoderSpec, wanted: bool) -> DecoderSpec:

@@ -9,13 +9,13 @@ from fleetwing.core.config import Config
 from fleetwing.core.errors import ConfigError, ModelError
 from fleetwing.layers.caches import layer_cache
 from fleetwing.layers.mesh import SINGLE_RANK, Mesh
-from fleetwing.layers.quant.at_load import QuantSupport
 from fleetwing.models.loading.settings import check_fit
 from fleetwing.models.sizing import ModelSizer, size_model
 from fleetwing.platforms import Platform
 from fleetwing.runner.memory import CachePlanner, MemoryPlan, MemoryUse, PoolCost, divide_memory
 from fleetwing.runner.sampler import scratch_bytes
 from fleetwing.runner.startup import DRIVER_BYTES, MIN_HOST_CACHE_BYTES, StartupContext, describe
+from fleetwing.runner.weights.manager import quant_support
 from fleetwing.runner.weights.offload import plan_offload
 
 MAX_DEVICES = 64  # The search for the least number of devices ends here.
@@ -84,7 +84,7 @@ def estimate(config: Config, platform: Platform) -> Estimate:
         parallel.data_parallel_size if parallel.shares_experts else 1,
         parallel.enable_expert_parallel,
     )
-    support = QuantSupport(platform.formats, platform.int8_group)
+    support = quant_support(platform)
     description = replace(describe(config, next(asked.meshes()), platform), support=support)
     sizer = size_model(description)
     whole, dtype = sizer.sizes(SINGLE_RANK), description.dtype

@@ -17,7 +17,6 @@ from fleetwing.core.errors import ConfigError
 from fleetwing.hub.pooling import read_pooling
 from fleetwing.layers.caches import layer_cache
 from fleetwing.layers.mesh import SINGLE_RANK, Mesh
-from fleetwing.layers.quant.at_load import QuantSupport
 from fleetwing.models.description import ModelDescription, describe_model
 from fleetwing.models.draft import load_draft
 from fleetwing.models.loader import load_model
@@ -43,7 +42,7 @@ from fleetwing.runner.pooling.runner import PoolingRunner, PoolingWorkspace, poo
 from fleetwing.runner.sampler import scratch_bytes
 from fleetwing.runner.swap.pinned import PinnedBudget
 from fleetwing.runner.swap.swapper import Swapper
-from fleetwing.runner.weights.manager import WeightManager
+from fleetwing.runner.weights.manager import WeightManager, quant_support
 from fleetwing.runner.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -165,7 +164,7 @@ def load(
         offload = plan_offload(gibibytes, platform)
 
     with context.timed("weights"), torch.inference_mode():
-        support = QuantSupport(platform.formats, platform.int8_group)
+        support = quant_support(platform)
         model = load_model(replace(description, support=support), platform.device, budget, offload)
         if model.offload:
             platform = with_offload(platform, model.offload)

@@ -17,10 +17,11 @@ DEVICE_BLOCK = 2**24  # On an accelerator, smaller ones would spend their time i
 
 
 class QuantSupport(NamedTuple):
-    """What a platform's kernels take. `Platform` describes each field."""
+    """What a platform's kernels take. `Platform` describes the first two fields."""
 
     formats: frozenset[str] = BASIC_FORMATS
     int8_group: int | None = None
+    packs: bool = True  # It may replace a loaded matrix with one in a layout of its own.
 
 
 def choose_format(

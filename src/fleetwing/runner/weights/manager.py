@@ -12,6 +12,7 @@ from fleetwing.layers.embedding import Vocabulary
 from fleetwing.layers.experts import ExpertStack
 from fleetwing.layers.layer_inputs import LayerInputs
 from fleetwing.layers.linear import Linear
+from fleetwing.layers.quant.at_load import QuantSupport
 from fleetwing.layers.weights import WeightTarget
 from fleetwing.models.loading.checkpoint import Tensors, differences, from_memory
 from fleetwing.models.model import Model
@@ -125,6 +126,11 @@ class WeightManager:
             old, low, high = (tensor.view(torch.uint8) for tensor in three)
             others = low ^ high
             old.copy_(old & others | low & ~others)
+
+
+def quant_support(platform: Platform) -> QuantSupport:
+    packs = type(platform).pack is not Platform.pack
+    return QuantSupport(platform.formats, platform.int8_group, packs)
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
