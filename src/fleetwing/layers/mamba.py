@@ -17,6 +17,7 @@ from fleetwing.layers.short_conv import ConvStateSpec, RunsCache, conv_weights
 from fleetwing.layers.weights import Weights
 from fleetwing.ops.branches import gate_values
 from fleetwing.ops.conv import causal_conv
+from fleetwing.ops.heads import qk_mean_squares
 from fleetwing.ops.mamba import ScanWeights, gated_rms_norm, selective_scan
 from fleetwing.ops.norm import Norm
 
@@ -129,6 +130,9 @@ class Mamba(Mixer):
         gated = gate_values(gate.float(), y.float(), "silu")
         sharers = self.mesh.size // self.norm_groups
         squares = gated.new_zeros(self.norm_groups, len(y), 1)
-        squares[group := self.mesh.rank // sharers] = gated.square().mean(1, keepdim=True) / sharers
+        # On a GPU, torch's mean would add in an order that depends on the count of tokens.
+        width, group = gated.shape[1], self.mesh.rank // sharers
+        left, right = qk_mean_squares(gated, half := width // 2, width - half).split(1, dim=1)
+        squares[group] = (left * half + right * (width - half)) / (width * sharers)
         scale = torch.rsqrt(self.mesh.communicator.all_reduce(squares)[group] + self.eps)
         return (gated * scale * self.norm_weight).to(y.dtype)

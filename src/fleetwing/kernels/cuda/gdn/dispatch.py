@@ -10,6 +10,7 @@ from fleetwing.kernels.cuda.gdn.chunked import (
     gdn_scan,
     gdn_solve,
 )
+from fleetwing.kernels.cuda.gdn.invariant import invariant_gated_delta
 from fleetwing.kernels.cuda.gdn.plan import CHUNK, plan_sizes
 from fleetwing.kernels.cuda.gdn.recurrent import gdn_recurrent
 from fleetwing.ops.delta import DeltaWeights
@@ -22,6 +23,8 @@ SCAN_SPARE_BYTES = 24_000  # Shared memory that the scan needs besides its pipel
 def gated_delta(
     gpu: DeviceInfo, x: Tensor, gates: Tensor, weights: DeltaWeights, state: State, view: StateView
 ) -> Tensor:
+    if gpu.invariant:
+        return invariant_gated_delta(gpu, x, gates, weights, state, view)
     spec, tokens, plan = view.spec, len(x), view.plan
     sizes, heads = plan_sizes(spec.dtype, tokens, view.max_runs, view.plain), spec.value_heads
     conv, log_rates, step_bias, norm, eps = weights

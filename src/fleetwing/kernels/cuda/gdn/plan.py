@@ -6,6 +6,7 @@ saving the state to a slot, and those into *chunks* for the tensor cores. The ke
 the same plan.
 """
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -47,7 +48,13 @@ def plan_sizes(dtype: str, tokens: int, max_runs: int, plain: bool) -> GdnPlanSi
 
 
 def plan_recurrence(gpu: DeviceInfo, runs: Runs, spec: StateSpec) -> np.ndarray:
-    return plan_runs(gpu, runs, spec.dtype)
+    if not gpu.invariant:
+        return plan_runs(gpu, runs, spec.dtype)
+    tokens = np.arange(runs.tokens)
+    owners = np.searchsorted(runs.offsets, tokens, "right") - 1
+    owners[tokens >= np.append(runs.offsets + runs.counts, 0)[owners]] = -1
+    plan = plan_runs(gpu, replace(runs, plain=True), spec.dtype)
+    return np.concatenate([plan, owners], dtype=np.int32)  # As invariant.py reads it.
 
 
 def plan_runs(gpu: DeviceInfo, runs: Runs, dtype: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The `selective_scan` op: launches the chunked and recurrent kernels."""
+"""The `selective_scan` op: launches the chunked and recurrent kernels, or the invariant scan."""
 
 import math
 
@@ -7,8 +7,9 @@ from torch import Tensor
 
 from fleetwing.kernels.cuda.device_info import DeviceInfo, ceil_div, power_of_two
 from fleetwing.kernels.cuda.gdn.plan import CHUNK, plan_sizes
+from fleetwing.kernels.cuda.gdn.token_scan import Columns, launch_token_scan
 from fleetwing.kernels.cuda.mamba.chunked import mamba_mix, mamba_scan
-from fleetwing.kernels.cuda.mamba.recurrent import mamba_recurrent
+from fleetwing.kernels.cuda.mamba.recurrent import WIDENED, mamba_prepare, mamba_recurrent
 from fleetwing.ops.mamba import ScanWeights, scan_groups
 from fleetwing.ops.recurrent import RunsView
 
@@ -34,6 +35,21 @@ def selective_scan(
     shape = (heads, head_dim, groups, state_dim, state)
     *by_head, (low, high) = weights
     stepping = (steps.stride(0), low if low > 0 else None, high if high < math.inf else None)
+
+    if gpu.invariant:
+        wide = x.new_empty(x.shape, dtype=torch.float32)
+        gates, values = wide.new_empty(tokens, heads, 2), heads * head_dim
+        gpu.launch(
+            mamba_prepare,
+            (tokens, ceil_div(x.shape[1], WIDENED.value)),
+            *(x, steps, weights.log_rates, weights.step_bias, wide, gates, *stepping, x.shape[1]),
+            *(heads, power_of_two(heads)),
+        )
+        columns = Columns(values + groups * state_dim, values, 0, groups)
+        launch_token_scan(
+            gpu, wide, columns, gates, weights.skip, matrices, out, plan, sizes, view.max_runs
+        )
+        return out
 
     def grid(most: int, each: int) -> tuple[int]:
         """At most `each` programs an SM. They loop over the step's jobs, often far below `most`."""

@@ -6,6 +6,8 @@ import triton.language as tl
 from fleetwing.kernels.cuda.device_info import wait_for_inputs
 from fleetwing.kernels.cuda.gdn.recurrent import softplus
 
+WIDENED = tl.constexpr(2048)  # Columns for each program of `mamba_prepare`.
+
 
 @triton.jit
 def time_step(raw: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tensor:
@@ -16,6 +18,35 @@ def time_step(raw: tl.tensor, LOW: tl.constexpr, HIGH: tl.constexpr) -> tl.tenso
     if HIGH is not None:
         step = tl.where(step > HIGH, HIGH, step)
     return step
+
+
+@triton.jit
+def mamba_prepare(
+    x: tl.tensor,
+    steps: tl.tensor,
+    log_rates: tl.tensor,
+    step_bias: tl.tensor,
+    wide: tl.tensor,
+    gates: tl.tensor,
+    STEP_STRIDE: tl.constexpr,
+    LOW: tl.constexpr,
+    HIGH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One token's inputs to the invariant `scan_tokens`: its `x` in float32, and its `gates`."""
+    token, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDENED + tl.arange(0, WIDENED)
+    wait_for_inputs(PDL)
+    tl.store(wide + token * WIDTH + i, tl.load(x + token * WIDTH + i, i < WIDTH), i < WIDTH)
+    if tl.program_id(1) == 0:
+        heads = tl.arange(0, PADDED_HEADS)
+        inside, own = heads < HEADS, gates + (token * HEADS + heads) * 2
+        raw = tl.load(steps + token * STEP_STRIDE + heads, inside, 0.0).to(tl.float32)
+        step = time_step(raw + tl.load(step_bias + heads, inside, 0.0), LOW, HIGH)
+        tl.store(own, tl.exp(-tl.exp(tl.load(log_rates + heads, inside, 0.0)) * step), inside)
+        tl.store(own + 1, step, inside)
 
 
 @triton.jit(do_not_specialize_on_alignment=["saves"])
