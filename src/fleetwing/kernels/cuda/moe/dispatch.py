@@ -168,7 +168,7 @@ def _run_experts(
     weights = None if weights is None else weights.contiguous()
     residual = None if residual is None else residual.contiguous()
     (count, top_k), (_, hidden, width), out = ids.shape, down.stack.shape, torch.empty_like(x)
-    if count != 1:
+    if count != 1 or gpu.invariant:
         results = _grouped_experts(gpu, x, ids, up, down, norm)
         grid = (count, ceil_div(hidden, 1024))
         gpu.launch(combine_pairs, grid, results, weights, residual, out, hidden, top_k, 1024)

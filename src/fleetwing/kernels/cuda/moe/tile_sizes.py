@@ -67,7 +67,8 @@ def grouped_tiles(
     how many of these stacks' experts a token takes on average.
     """
     load = power_of_two(tokens) * top_k / stacks[0].shape[0]  # Tokens for the average expert.
-    if tokens > 16 and all(multiplies_in_block_fp8(gpu, stack, FP8_BLOCK) for stack in stacks):
+    block_fp8 = all(multiplies_in_block_fp8(gpu, stack, FP8_BLOCK) for stack in stacks)
+    if block_fp8 and (tokens > 16 or gpu.invariant):
         return _block_fp8_tile(load), _block_fp8_tile(load)
     itemsize = stacks[0].dtype.itemsize
     plain = not any(isinstance(stack, Quantized) for stack in stacks)
