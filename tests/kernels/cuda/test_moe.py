@@ -102,3 +102,26 @@ def test_clamped_experts(gpu, random, monkeypatch, tokens, hidden, width, format
 
     options = {} if hidden == 32 else fused
     assert_close(*both(gpu, "clamped_experts", x, *routes, *stacks, *biases, **options))
+
+
+@needs_gpu
+@pytest.mark.parametrize("tokens", [2, 37, 1500])
+@pytest.mark.parametrize(
+    ("activation", "dtype"),
+    [("silu", torch.bfloat16), ("gelu_tanh", torch.float16), (None, torch.bfloat16)],
+    ids=str,
+)
+def test_wide_experts_with_uneven_loads(gpu, random, activation, tokens):
+    """Sizes that Hopper's persistent kernel takes, though none is a multiple of its blocks."""
+    count, hidden, width = 20, 712, 328
+    up = random(count, width * (2 if activation else 1), hidden, std=hidden**-0.5)
+    stacks = up, random(count, hidden, width, std=width**-0.5)
+    # From experts that every token takes to ones that none does, with some on another rank.
+    logits = random(tokens, count + 4) + torch.linspace(4, -4, count + 4, device=gpu.device).roll(7)
+    x, (ids, weights) = random(tokens, hidden), route(logits, 6, True)
+    fused = {"norm": Norm(random(hidden) / 4, 1e-2, 1.0), "residual": random(tokens, hidden) / 8}
+    rest = weights, *stacks, (None, None), activation, False, count + 4
+
+    assert_close(*both(gpu, "local_experts", x, ids - 4, *rest, **fused))
+    none_here, _ = both(gpu, "local_experts", x, ids + count, *rest, **fused)
+    assert torch.equal(none_here, fused["residual"])

@@ -16,10 +16,12 @@ from fleetwing.kernels.cuda.moe.grouped_gemm import (
     grouped_gemm,
     sort_pairs,
 )
+from fleetwing.kernels.cuda.moe.grouped_hopper import launch_grouped
 from fleetwing.kernels.cuda.moe.tile_sizes import (
     down_tile,
     grouped_tiles,
     is_mxfp4,
+    persistent_tile,
     up_tile,
     uses_4bit_gemv,
 )
@@ -163,7 +165,7 @@ def _run_experts(
     norm: Norm | None,
     residual: Tensor | None,
 ) -> Tensor:
-    """Sum each token's chosen experts by `weights`: two launches for one token, four for more."""
+    """Sum each token's chosen experts by `weights`: two launches for one token, or else a sort."""
     x, ids = x.contiguous(), ids.contiguous()
     weights = None if weights is None else weights.contiguous()
     residual = None if residual is None else residual.contiguous()
@@ -207,10 +209,13 @@ def _grouped_experts(
     The stacks hold this `share` of the experts. The rows of any others are left unwritten.
     """
     (count, top_k), (size, hidden, width), pairs = ids.shape, down.stack.shape, ids.numel()
-    shapes = grouped_tiles(gpu, (up.stack, down.stack), count, top_k * share)
-    tokens = shapes[0].tokens
+    stacks, persistent = (up.stack, down.stack), None
+    if up.bias is None and down.bias is None and up.input_weights is None:
+        persistent = persistent_tile(gpu, stacks, count, top_k * share)
+    shapes = grouped_tiles(gpu, stacks, count, top_k * share)
+    tokens = (persistent or shapes[0]).tokens
     most_tiles = min(pairs, size + pairs // tokens)
-    lists, tiles = gpu.indices(size, pairs), gpu.indices(most_tiles, 3)
+    lists, tiles = gpu.indices(size, pairs), gpu.indices(most_tiles + 1, 4)
     normed = x.new_empty(count, up.padded_inputs)
     gpu.launch(
         sort_pairs,
@@ -221,6 +226,10 @@ def _grouped_experts(
         num_warps=8,
     )
     intermediate, results = x.new_empty(pairs, down.padded_inputs), x.new_empty(pairs, hidden)
+    if persistent:
+        buffers = intermediate, results
+        launch_grouped(gpu, persistent, normed, stacks, up.gate, buffers, lists, tiles)
+        return results
     for source, gemm, target, outputs, per_row, spread, tile in (
         (normed, up, intermediate, width, top_k, is_mxfp4(down.stack), shapes[0]),
         (intermediate, down, results, hidden, 1, False, shapes[1]),

@@ -25,21 +25,25 @@ def _cut_tiles(
     EXPERTS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """Write each tile's (expert, start in its list, length of the list), and reset `counters`.
+    """Write each tile's (expert, start in its list, length of the list, 0), and reset `counters`.
 
-    Unused tiles, up to `most_tiles`, get a length of 0.
+    Unused tiles, up to `most_tiles`, get a length of 0. One more entry holds (the tiles in use, 0).
+    The zeros are counters for the kernel in grouped_hopper.py.
     """
     e = tl.arange(0, triton.next_power_of_2(EXPERTS))
     counts = tl.load(counters + e * COUNTER_STRIDE, e < EXPERTS, 0, cache_modifier=".cg")
     needed = tl.cdiv(counts, TOKENS)
-    ptrs = tiles + 3 * (tl.cumsum(needed, 0) - needed)
+    ptrs, used = tiles + 4 * (tl.cumsum(needed, 0) - needed), tl.sum(needed)
     for step in range(tl.max(needed)):
-        tl.store(ptrs + 3 * step, e, step < needed)
-        tl.store(ptrs + 3 * step + 1, step * TOKENS, step < needed)
-        tl.store(ptrs + 3 * step + 2, counts, step < needed)
-    for first in range(tl.sum(needed), most_tiles, PAIRS_PER_PROGRAM):
+        tl.store(ptrs + 4 * step, e, step < needed)
+        tl.store(ptrs + 4 * step + 1, step * TOKENS, step < needed)
+        tl.store(ptrs + 4 * step + 2, counts, step < needed)
+        tl.store(ptrs + 4 * step + 3, 0, step < needed)
+    for first in range(used, most_tiles, PAIRS_PER_PROGRAM):
         spare = first + tl.arange(0, PAIRS_PER_PROGRAM)
-        tl.store(tiles + 3 * spare + 2, 0, spare < most_tiles)
+        tl.store(tiles + 4 * spare + 2, 0, spare < most_tiles)
+    tl.store(tiles + 4 * most_tiles, used)
+    tl.store(tiles + 4 * most_tiles + 1, 0)
     tl.debug_barrier()
     tl.store(counters + e * COUNTER_STRIDE, 0, e < EXPERTS)
 
@@ -67,8 +71,8 @@ def sort_pairs(
     """List the pairs by expert, and normalize the tokens, in one launch.
 
     The first programs append pairs to `lists`, [EXPERTS, pairs], and the last of them to finish
-    fills `tiles`, [most_tiles, 3]. Each other program writes the RMSNorm of one token of `x` to
-    `out`, [tokens, PADDED], permuted for MXFP4 weights if SPREAD.
+    fills `tiles`, [most_tiles + 1, 4]. Each other program writes the RMSNorm of one token of `x`
+    to `out`, [tokens, PADDED], permuted for MXFP4 weights if SPREAD.
     """
     sorters = tl.cdiv(pairs, PAIRS_PER_PROGRAM)
     wait_for_inputs(PDL)
@@ -131,7 +135,7 @@ def grouped_gemm(
     """
     SIDES: tl.constexpr = 1 if GATE is None else 2
     BLOCKS: tl.constexpr = (SIDES * PADDED_OUTPUTS + ROWS - 1) // ROWS
-    tile, block = tiles + 3 * (tl.program_id(0) // BLOCKS), tl.program_id(0) % BLOCKS
+    tile, block = tiles + 4 * (tl.program_id(0) // BLOCKS), tl.program_id(0) % BLOCKS
     wait_for_inputs(PDL)
     expert, start, count = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     if count > 0:

@@ -57,6 +57,23 @@ def _block_fp8_tile(load: float) -> Tile:
     return Tile(tokens, 64 if tokens < 64 else 128, FP8_BLOCK, 4, 4, fp8="group")
 
 
+def persistent_tile(
+    gpu: DeviceInfo, stacks: tuple[Rows, Rows], tokens: int, top_k: float
+) -> Tile | None:
+    """The tile of the kernel in grouped_hopper.py, or None where `grouped_tiles` applies.
+
+    While most experts' tokens fit one tile of 64, the step is bound by reading the weights, and
+    smaller jobs keep memory busy until its end.
+    """
+    size, hidden, width = stacks[1].shape
+    plain = not any(isinstance(stack, Quantized) for stack in stacks)
+    fits = all(length % 8 == 0 and length >= 256 for length in (hidden, width))
+    if not (gpu.gluon and plain and fits and stacks[0].dtype.itemsize == 2):
+        return None
+    load = power_of_two(tokens) * top_k / size
+    return Tile(128, 256, 64, 4, 4) if load > 32 else Tile(64, 128, 128, 4, 4)
+
+
 def grouped_tiles(
     gpu: DeviceInfo, stacks: tuple[Rows, Rows], tokens: int, top_k: float
 ) -> tuple[Tile, Tile]:
