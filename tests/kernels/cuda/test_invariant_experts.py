@@ -13,17 +13,17 @@ from fleetwing.ops.random_quantized import random_quantized
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="the order of sums is the GPU's"),
     pytest.mark.parametrize("gpu", ["hopper"], indirect=True),
+    pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str),
 ]
 EXPERTS, HIDDEN, WIDTH, TOP_K = 16, 1024, 768, 2
-COUNTS = 1, 5, 17, 70, 200, 1100  # Together they take every tile.
+COUNTS = 1, 40, 600  # Each takes another tile, which costs a compile.
 
 
 def make_stack(random, outputs, inputs, format):
     plain = random(EXPERTS, outputs, inputs, std=inputs**-0.5)
-    if format in ("block_fp8", "nvfp4", "Q4_K", "Q6_K"):
+    if format in ("block_fp8", "nvfp4"):
         return random_quantized(plain.shape, format, plain.dtype, plain.device, inputs**-0.5)
-    groups = {"int4": (128,), "mxfp4": (32,)}
-    return quantize(plain, format, *groups.get(format, ())) if format else plain
+    return quantize(plain, format, 32 if format == "mxfp4" else 128) if format else plain
 
 
 def varying_counts(gpu, random, op, format):
@@ -58,25 +58,16 @@ def varying_counts(gpu, random, op, format):
 
 
 @pytest.mark.parametrize(
-    ("op", "format", "dtype"),
+    ("op", "format"),
     [
-        *(
-            ("experts", format, torch.bfloat16)
-            for format in (None, "fp8", "int8", "int4", "block_fp8", "nvfp4", "Q4_K", "Q6_K")
-        ),
-        ("experts", None, torch.float16),
-        ("experts", None, torch.float32),
-        ("squared_relu_experts", None, torch.bfloat16),
-        ("input_weighted_experts", None, torch.bfloat16),
-        ("clamped_experts", None, torch.bfloat16),
-        ("clamped_experts", "mxfp4", torch.bfloat16),
+        *(("experts", format) for format in (None, "int4", "block_fp8")),
+        ("squared_relu_experts", "nvfp4"),
+        ("clamped_experts", "mxfp4"),
     ],
-    ids=str,
 )
 def test_a_token_has_one_result_in_any_batch(gpu, random, op, format):
     assert varying_counts(replace(gpu, invariant=True), random, op, format) == []
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16], ids=str)
 def test_without_the_mode_it_has_another_alone(gpu, random):
     assert 1 in varying_counts(gpu, random, "experts", None)

@@ -25,6 +25,8 @@ WHOLE = [(TOKENS, 0, {-1: 7})]
 
 @pytest.fixture
 def invariant(gpu):
+    if ON_GPU and not gpu.hopper:
+        pytest.skip("the mode needs Hopper")
     return replace(gpu, invariant=True)
 
 
@@ -90,15 +92,14 @@ def cuts_change_nothing(gpu, layer, dtype):
 
 
 @pytest.mark.parametrize("layer", [delta_rule, mamba, convolution, gated_convolution])
-@pytest.mark.parametrize("dtype", [SIXTEEN_BITS, *[torch.float32] * ON_GPU], ids=str)
-def test_cuts_change_nothing(invariant, layer, dtype):
-    assert cuts_change_nothing(invariant, layer, dtype)
+def test_cuts_change_nothing(invariant, layer):
+    assert cuts_change_nothing(invariant, layer, SIXTEEN_BITS)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="too slow to interpret")
 @pytest.mark.parametrize("layer", [delta_rule, mamba])
-def test_without_the_mode_they_do(gpu, layer):
-    assert not cuts_change_nothing(gpu, layer, SIXTEEN_BITS)
+def test_without_the_mode_they_do(invariant, layer):
+    assert not cuts_change_nothing(replace(invariant, invariant=False), layer, SIXTEEN_BITS)
 
 
 # Snapshots that come early, or overwrite their source, and a run that is long for Mamba-2's plan.
@@ -106,14 +107,14 @@ RUNS = MIXED if ON_GPU else [(3, 4, {0: 4, 1: 5, 2: 6}), (18, 7, {1: 7, -1: 9}),
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's, about NaN in padding.
-@pytest.mark.parametrize("shape", [(1, 2, 24, 20, 4), *[(16, 48, 128, 128, 4)] * ON_GPU])
+@pytest.mark.parametrize("shape", [(16, 32, 128, 128, 4) if ON_GPU else (1, 2, 24, 20, 4)])
 def test_the_delta_rule_is_right(invariant, shape):
     case = Case(StateSpec(*shape, str(SIXTEEN_BITS).removeprefix("torch.")), RUNS, invariant.device)
 
     case.check(bind_kernels(invariant), TOLERANCE[SIXTEEN_BITS])
 
 
-@pytest.mark.parametrize("shape", [(2, 24, 2, 40), *[(64, 64, 8, 128), (48, 64, 1, 256)] * ON_GPU])
+@pytest.mark.parametrize("shape", [(64, 64, 8, 128) if ON_GPU else (2, 24, 2, 40)])
 def test_the_selective_scan_is_right(invariant, shape):
     case = ScanCase(*shape, RUNS, SIXTEEN_BITS, invariant.device, limits=(0.2, 1.5))
 

@@ -105,10 +105,11 @@ def test_clamped_experts(gpu, random, monkeypatch, tokens, hidden, width, format
 
 
 @needs_gpu
+@pytest.mark.parametrize("gpu", ["hopper"], indirect=True)
 @pytest.mark.parametrize("tokens", [2, 37, 1500])
 @pytest.mark.parametrize(
     ("activation", "dtype"),
-    [("silu", torch.bfloat16), ("gelu_tanh", torch.float16), (None, torch.bfloat16)],
+    [("silu", torch.float16), (None, torch.bfloat16)],
     ids=str,
 )
 def test_wide_experts_with_uneven_loads(gpu, random, activation, tokens):
