@@ -61,11 +61,11 @@ def test_dequantized_weights(small, random, format, tokens, rows, inputs):
     ("format", "tokens", "rows", "inputs", "fused", "width"),
     [
         ("fp8", 129, 80, 48, "residual", 64),
-        ("fp8", 200, 208, 1040, "bias+norm+gate", 64),
+        ("fp8", 200, 176, 1040, "bias+norm+gate", 64),
         ("fp8", 255, 400, 1040, "bias+residual", 128),
         ("fp8", 2300, 1200, 1040, "residual", 256),
         ("fp8", 2300, 1200, 272, "norm+gate", 256),
-        (None, 129, 202, 200, "norm+gate", 64),
+        (None, 129, 170, 200, "norm+gate", 64),
         (None, 200, 400, 1000, "bias+norm+gate", 128),
         (None, 1100, 1202, 1000, "bias+norm+gate", 256),
         (None, 4500, 1200, 72, "gate+residual", 256),

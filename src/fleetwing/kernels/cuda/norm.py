@@ -83,6 +83,9 @@ def _launch(
     group: int | None = None,
 ) -> None:
     x = x if x.stride(1) == 1 else x.contiguous()
+    if gpu.invariant and (x.stride(0) % 16 or x.data_ptr() % 16):
+        # Alignment decides which thread holds which numbers, and so the order of their sum.
+        x = x.clone(memory_format=torch.contiguous_format)
     count, width = x.shape
     block = power_of_two(width)
     rows = max(1024 // block, 1)

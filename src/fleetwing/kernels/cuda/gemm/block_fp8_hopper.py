@@ -70,11 +70,11 @@ def _multiply(
         mbarrier.wait(full.index(stage), (use + step) // STAGES & 1)
         tokens = values.index(stage).slice(CONSUMER * TOKENS, TOKENS)
         part = _block_product(tokens, halves.index(2 * stage), part)
-        left += part * left_scales[:, None]
+        left = gl.fma(part, left_scales[:, None], left)
         part = _block_product(tokens, halves.index(2 * stage + 1), part)
         thread_barrier()
         mbarrier.arrive(empty.index(stage))
-        right += part * right_scales[:, None]
+        right = gl.fma(part, right_scales[:, None], right)
     return left, right
 
 

@@ -25,31 +25,50 @@ from fleetwing.kernels.cuda.gemm.tma_ring import (
     output_offsets,
     produce,
     start_ring,
+    storing_layout,
 )
 from fleetwing.kernels.cuda.gluon_names import thread_barrier
 from fleetwing.kernels.cuda.tile import Tile
 
 
+@gluon.constexpr_function
+def _mma_layout(warps: int, columns: int, block: int) -> Any:
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, block // 4])
+
+
 @gluon.jit
 def _multiply(ring: "Ring", use: gl.tensor, STEPS: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
-    """One tile's K loop -> [TOKENS, ROWS] in float32. A stage is released once its MMA is done."""
+    """One tile's K loop -> [TOKENS, ROWS] in float32. A stage is released once its MMA is done.
+
+    A tile with too few warps for its tokens has the weights as its left operand: an MMA with only
+    64 columns would wait for shared memory.
+    """
     values, weights, full, empty = ring
     STAGES: gl.constexpr = values.shape[0]
     TOKENS: gl.constexpr = values.shape[1]
     ROWS: gl.constexpr = weights.shape[1]
-    acc = gl.zeros([TOKENS, ROWS], gl.float32, layout)
+    SWAP: gl.constexpr = 16 * gl.num_warps() < TOKENS
+    if SWAP:
+        swapped: gl.constexpr = _mma_layout(gl.num_warps(), TOKENS, values.shape[2])
+        acc = gl.zeros([ROWS, TOKENS], gl.float32, swapped)
+    else:
+        acc = gl.zeros([TOKENS, ROWS], gl.float32, layout)
     adding = hopper.warpgroup_mma_init(acc)
     for step in range(use, use + STEPS):
         stage = step % STAGES
         mbarrier.wait(full.index(stage), step // STAGES & 1)
-        right = weights.index(stage).permute((1, 0))
-        adding = hopper.warpgroup_mma(values.index(stage), right, adding, is_async=True)
+        left, right = values.index(stage), weights.index(stage)
+        if SWAP:
+            left, right = right, left
+        adding = hopper.warpgroup_mma(left, right.permute((1, 0)), adding, is_async=True)
         adding = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=[adding]))
         thread_barrier()
         mbarrier.arrive(empty.index((step + STAGES - 1) % STAGES), pred=step > use)
     acc = hopper.warpgroup_mma_wait(0, deps=[adding])
     thread_barrier()
     mbarrier.arrive(empty.index((use + STEPS - 1) % STAGES))
+    if SWAP:
+        acc = gl.convert_layout(gl.permute(acc, (1, 0)), layout)
     return acc
 
 
@@ -77,12 +96,14 @@ def _compute(
     ROWS: gl.constexpr = ring[1].shape[1]
     HALF: gl.constexpr = ROWS // 2
     HALVES: gl.constexpr = 2 if GATE is None else 1
-    DEPTH: gl.constexpr = ring[0].shape[2] // 4
-    mma_layout: gl.constexpr = gl.NVMMADistributedLayout(
-        [3, 0], [gl.num_warps(), 1], [16, ROWS, DEPTH]
+    WARPS: gl.constexpr = gl.num_warps()
+    layout: gl.constexpr = (  # Sums that are transposed anyway go straight to the stores' layout.
+        storing_layout(HALF, WARPS)
+        if 16 * WARPS < TOKENS
+        else _mma_layout(WARPS, ROWS, ring[0].shape[2])
     )
-    by_token: gl.constexpr = gl.SliceLayout(1, mma_layout)
-    by_row: gl.constexpr = gl.SliceLayout(0, mma_layout)
+    by_token: gl.constexpr = gl.SliceLayout(1, layout)
+    by_row: gl.constexpr = gl.SliceLayout(0, layout)
     count, use = jobs[0], 0
     for job in range(gl.program_id(0), gl.cdiv(count, TOKENS) * jobs[1], gl.num_programs(0)):
         start, block = locate(job, jobs, TOKENS)
@@ -104,10 +125,10 @@ def _compute(
             old, valid = output_offsets(start, first, count, OUTPUTS, TOKENS, HALF)
             residuals += (gl.load(residual + old, valid),)
 
-        y = _multiply(ring, use, STEPS, mma_layout)
+        y = _multiply(ring, use, STEPS, layout)
         use += STEPS
         if scales is not None:
-            y = y * token_scales[:, None] * gl.convert_layout(row_scales, by_row)[None, :]
+            y = y * gl.convert_layout(row_scales, by_row)[None, :] * token_scales[:, None]
         if bias is not None:
             y += gl.convert_layout(gl.load(bias + rows), by_row).to(gl.float32)[None, :]
         left, right = _halves(y)
@@ -167,6 +188,7 @@ def launch_large_batch(
     residual: Tensor | None,
     out: Tensor,
     gate: str | None,
+    **options: Any,
 ) -> None:
     """Build the TMA descriptors, and launch at most one program for each SM."""
     (count, inputs), outputs = x.shape, out.shape[1]
@@ -174,14 +196,16 @@ def launch_large_batch(
     values = TensorDescriptor.from_tensor(x, [tile.tokens, tile.block], layout)
     weights = TensorDescriptor.from_tensor(weight, [tile.rows // 2, tile.block], layout)
     jobs = ceil_div(count, tile.tokens) * ceil_div(len(weight), tile.rows)
-    grid = (min(jobs, gpu.multiprocessors),)
+    # Even waves leave each program more of the memory's bandwidth than a full and a short one.
+    grid = (ceil_div(jobs, ceil_div(jobs, gpu.multiprocessors)),)
     args = (values, x_scales, weights, scales, bias, residual, out)
     sizes = (inputs, outputs, gate, count, tile.stages)
     own, average = _registers(tile, residual is not None)
     if tile.fp8 == "group":
-        gpu.launch(block_fp8_gemm_hopper, grid, *args, *sizes, own, num_warps=4, maxnreg=average)
+        options |= {"num_warps": 4, "maxnreg": average}
+        gpu.launch(block_fp8_gemm_hopper, grid, *args, *sizes, own, **options)
     else:
-        options = {"num_warps": tile.warps, "maxnreg": average}
+        options |= {"num_warps": tile.warps, "maxnreg": average}
         gpu.launch(large_batch_gemm_hopper, grid, *args, *sizes, **options)
 
 
@@ -194,4 +218,5 @@ def _registers(tile: Tile, residual: bool) -> tuple[int, int]:
     sums = tile.tokens * tile.rows // (32 * tile.warps)
     needed = 240 if sums > 64 else sums * (2 if residual or tile.fp8 == "group" else 1) + 72
     total = needed * tile.warps + 4 * FETCH_REGISTERS.value
-    return needed, 8 * ceil_div(total, 8 * (tile.warps + 4))
+    # ptxas wants an MMA's operands to fit into the average too.
+    return needed, max(8 * ceil_div(total, 8 * (tile.warps + 4)), sums + 32)

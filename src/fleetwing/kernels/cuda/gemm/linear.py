@@ -2,7 +2,7 @@
 
 With few tokens a linear is bound by reading its weights. These kernels read them faster than
 cuBLAS, and fuse the bias, gated activation and residual. With many tokens cuBLAS takes over, unless
-fusing saves a pass over the result.
+fusing saves a pass over the result, or results must be batch-invariant (invariant_tiles.py).
 
 `x` is [tokens, INPUTS] and `out` is [tokens, OUTPUTS]. The weight is [OUTPUTS, INPUTS], or with a
 GATE [2 * OUTPUTS, INPUTS], gate rows first. quant/formats.py describes its four arguments.
@@ -25,6 +25,7 @@ from fleetwing.kernels.cuda.device_info import (
 from fleetwing.kernels.cuda.gemm.cublas import cublas_linear
 from fleetwing.kernels.cuda.gemm.gemv_int4 import gemv_int4_loop
 from fleetwing.kernels.cuda.gemm.inner_loops import gemm_loop, gemv_loop, weight_rows
+from fleetwing.kernels.cuda.gemm.invariant_tiles import invariant_tile
 from fleetwing.kernels.cuda.gemm.large_batch_hopper import launch_large_batch
 from fleetwing.kernels.cuda.gemm.packed_loops import gemv_packed_loop
 from fleetwing.kernels.cuda.gemm.small_batch_hopper import small_batch_gemm_hopper
@@ -35,6 +36,8 @@ from fleetwing.kernels.cuda.quant.packed import global_scales, packed_arguments,
 from fleetwing.kernels.cuda.tile import Tile
 from fleetwing.ops.norm import Norm
 from fleetwing.ops.quantized import FP8_BLOCK, Rows
+
+SLICE_TOKENS = 1024  # The most for one launch of a small-batch kernel, which bounds its partials.
 
 
 @triton.jit
@@ -160,10 +163,22 @@ def linear(
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    tile = choose_tile(gpu, len(x), weight, x.itemsize, gate is not None)
-    if tile is None or (tile.kernel == "large_batch" and out is not None):
-        return cublas_linear(gpu, x.contiguous(), weight, bias, norm, gate, residual, out)
-    return linear_in_tiles(gpu, tile, x.contiguous(), weight, bias, norm, gate, residual, out)
+    if norm is None or x.stride(1) != 1:  # The norm's kernel takes strided rows.
+        x = x.contiguous()
+    if gpu.invariant and x.data_ptr() % 16:  # One row of a slice, which only GEMV could read.
+        x = x.clone()
+    choose = invariant_tile if gpu.invariant else choose_tile
+    tile = choose(gpu, len(x), weight, x.itemsize, gate is not None)
+    if tile is None or (tile.kernel == "large_batch" and out is not None and not gpu.invariant):
+        return cublas_linear(gpu, x, weight, bias, norm, gate, residual, out)
+    if tile.kernel == "large_batch" or len(x) <= SLICE_TOKENS:
+        return linear_in_tiles(gpu, tile, x, weight, bias, norm, gate, residual, out)
+    out = x.new_empty(len(x), weight.shape[0] // (2 if gate else 1)) if out is None else out
+    for first in range(0, len(x), SLICE_TOKENS):
+        own = slice(first, first + SLICE_TOKENS)
+        added = None if residual is None else residual[own]
+        linear_in_tiles(gpu, tile, x[own], weight, bias, norm, gate, added, out[own])
+    return out
 
 
 def linear_in_tiles(
@@ -196,8 +211,11 @@ def linear_in_tiles(
         x, x_scales = to_fp8(gpu, x, norm, FP8_BLOCK if tile.fp8 == "group" else None)
     elif norm is not None:
         x = rms_norm(gpu, x, norm, early=True)
+    # Whether the compiler fuses a multiplication and an addition depends on the code around them.
+    options: dict[str, Any] = {"enable_fp_fusion": not gpu.invariant}
     if tile.kernel == "large_batch":
-        launch_large_batch(gpu, tile, x, x_scales, matrix[0], matrix[1], bias, residual, out, gate)
+        factors = (x, x_scales, matrix[0], matrix[1])
+        launch_large_batch(gpu, tile, *factors, bias, residual, out, gate, **options)
         return out
 
     partials = None
@@ -212,8 +230,14 @@ def linear_in_tiles(
             values = values if format == "int4" else values.view(torch.uint16)
         operands = (x, x_scales, values, *matrix[1:], format)
         gpu.launch(
-            small_batch_gemm_hopper, grid, *operands, *args, tile.stages, num_warps=tile.warps
+            small_batch_gemm_hopper,
+            grid,
+            *operands,
+            *args,
+            tile.stages,
+            num_warps=tile.warps,
+            **options,
         )
     else:
-        gpu.launch(_small_batch_gemm, grid, x, *matrix, *args, **tile.options)
+        gpu.launch(_small_batch_gemm, grid, x, *matrix, *args, **tile.options, **options)
     return out

@@ -200,6 +200,8 @@ def _launch_shrink(gpu: DeviceInfo, out: Tensor, x: Tensor, slots: Tensor, weigh
     # Split K until the programs that have work fill the GPU.
     most = power_of_two(count) if count <= CAPTURED_TOKENS else 4 * CAPTURED_TOKENS
     busy = blocks * ceil_div(most, tokens) * (min(entries, most) if most <= FEW_TOKENS else 1)
+    if gpu.invariant:  # Every step is split as one token is.
+        busy = blocks
     splits = 1
     while splits < 8 and busy * splits < gpu.multiprocessors and inputs % (2 * splits * block) == 0:
         splits *= 2

@@ -6,7 +6,8 @@ activations' type, and each element of `weight` holds two codes.
 
 At around 128 tokens this kernel stays above the time of reading the weights: each launch loses a
 few microseconds at its start and end, and every program reads all activations from L2. A persistent
-kernel fed by TMA is no faster there, and neither is prefetching weights into L2.
+kernel fed by TMA is no faster there, with or without split-K, and prefetching weights into L2 is
+slower.
 """
 
 from typing import Any
@@ -98,7 +99,8 @@ def _add_block_fp8(
         at = (step * GROUPS + i) % scales[0].shape[0]
         by_row = scales[0].index(at).load(gl.SliceLayout(1, acc.type.layout))
         by_token = scales[1].index(at).load(gl.SliceLayout(0, acc.type.layout))
-        acc += hopper.warpgroup_mma_wait(0, deps=[part]) * by_row[:, None] * by_token[None, :]
+        part = hopper.warpgroup_mma_wait(0, deps=[part])
+        acc = gl.fma(part, by_row[:, None] * by_token[None, :], acc)
     return acc
 
 
@@ -126,9 +128,10 @@ def _epilogue(
         block * y.shape[1] + gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))[None, :]
     )
     offsets, mask = tokens * OUTPUTS + outputs, (tokens < count) & (outputs < OUTPUTS)
+    y = y.to(out.dtype.element_ty)  # Before the residual is added, as in the large-batch kernels.
     if residual is not None:
-        y += gl.load(residual + offsets, mask).to(gl.float32)
-    gl.store(out + offsets, y.to(out.dtype.element_ty), mask)
+        y += gl.load(residual + offsets, mask)
+    gl.store(out + offsets, y, mask)
 
 
 @gluon.jit(do_not_specialize=["count"])

@@ -1,7 +1,6 @@
 """A linear's kernel and tile, chosen from shapes and the GPU's properties without autotuning."""
 
 from functools import lru_cache
-from typing import Literal
 
 import torch
 
@@ -25,7 +24,7 @@ def choose_tile(
         # cuBLAS multiplies a little faster, but needs a separate pass for the gated activation.
         fusing = gated and gpu.gluon and itemsize == 2 and inputs % 8 == 0
         pays = tokens > 1024 or (tokens > 128 and _waves(gpu, tokens, rows) <= 1)
-        return tile or (_large_batch_tile(gpu, tokens, rows, fp8=None) if fusing and pays else None)
+        return tile or (_large_batch_tile(gpu, tokens, rows) if fusing and pays else None)
     if count == 1:
         if uses_packed_gemv(weight):
             return packed_gemv_tile(weight)
@@ -40,9 +39,9 @@ def choose_tile(
     if tokens > 256:  # From here it pays to dequantize the whole weight for cuBLAS.
         return None
     if is_packed(weight):
-        return _packed_tile(gpu, tokens, rows, inputs, itemsize)
+        return packed_tile(gpu, tokens, rows, inputs, itemsize)
     if gpu.gluon and itemsize == 2 and inputs % 64 == 0 and weight.group >= 16:
-        return _dequant_tile(gpu, tokens, weight)
+        return dequant_tile(gpu, tokens, weight)
     tile = Tile(min(max(tokens, 16), 64), 64, 128 if itemsize == 2 else 32, 4, 4)
     return fit_shared_memory(
         gpu,
@@ -77,7 +76,7 @@ def packed_gemv_tile(weight: Rows) -> Tile:
     return Tile(1, 4 if weight.bits == 8 else 8, block, block // 512)
 
 
-def _packed_tile(gpu: DeviceInfo, tokens: int, rows: int, inputs: int, itemsize: int) -> Tile:
+def packed_tile(gpu: DeviceInfo, tokens: int, rows: int, inputs: int, itemsize: int) -> Tile:
     """The tile for `gemm_packed_loop`, which needs several programs on an SM to hide its loads."""
     tile = Tile(min(max(tokens, 16), 128), 64, 128 if itemsize == 2 else 32, 4, 2)
     return _split_to_fill_gpu(gpu, tile, rows, inputs, waves=4 if tokens <= 64 else 2)
@@ -96,12 +95,7 @@ def _unquantized_tile(
         return None
     tile = Tile(max(tokens, 16), 64, 128, kernel="small_batch" if gluon else "triton")
     if rows > 128 * gpu.multiprocessors:  # Several waves of programs.
-        if tokens == 256:
-            return None
-        if tokens == 128:
-            return tile._replace(rows=128, warps=8, stages=3)
-        # A short pipeline lets two programs share an SM.
-        return fit_shared_memory(gpu, tile._replace(stages=4 if tokens <= 32 else 3), itemsize)
+        return None if tokens == 256 else many_waves_tile(gpu, tile)
     large = rows * inputs >= 1 << 24
     tile = _split_to_fill_gpu(gpu, tile._replace(stages=6 if large else 4), rows, inputs)
     if tokens == 256 and (large or tile.tokens == 256):
@@ -113,46 +107,62 @@ def _unquantized_tile(
     return fit_shared_memory(gpu, tile, itemsize)
 
 
+def many_waves_tile(gpu: DeviceInfo, tile: Tile) -> Tile:
+    """Adapt a small-batch tile to a 16-bit matrix that takes several waves of programs."""
+    if tile.tokens == 128:
+        return tile._replace(rows=128, warps=8, stages=3)
+    # A short pipeline lets two programs share an SM.
+    return fit_shared_memory(gpu, tile._replace(stages=4 if tile.tokens <= 32 else 3), 2)
+
+
 def _fp8_tile(gpu: DeviceInfo, tokens: int, rows: int, inputs: int) -> Tile | None:
-    """The tile for fp8 activations and fp8 weights."""
+    """The tile for fp8 activations and fp8 weights, which has the bytes of a 16-bit tile."""
     if tokens > 128:
-        return _large_batch_tile(gpu, tokens, rows, fp8="token")
-    tile = (
-        None if inputs % 256 else _unquantized_tile(gpu, tokens, rows, inputs // 2, 2)
-    )  # Same bytes.
+        tile = _large_batch_tile(gpu, tokens, rows)
+    else:
+        tile = None if inputs % 256 else _unquantized_tile(gpu, tokens, rows, inputs // 2, 2)
     return tile and tile._replace(block=2 * tile.block, fp8="token")
 
 
-def _block_fp8_tile(gpu: DeviceInfo, tokens: int, rows: int, inputs: int) -> Tile | None:
-    """The tile for fp8 activations and block fp8 weights."""
-    tile = _fp8_tile(gpu, tokens, rows, inputs) if tokens <= 128 else None
-    if tile is None:
-        return _large_batch_tile(gpu, max(tokens, 128), rows, fp8="group")
+def _block_fp8_tile(gpu: DeviceInfo, tokens: int, rows: int, inputs: int) -> Tile:
+    """The tile for fp8 activations and block fp8 weights, for which cuBLAS is no way out."""
+    small = tokens <= 128 and inputs % 256 == 0
+    tile = _unquantized_tile(gpu, tokens, rows, inputs // 2, 2) if small else None
+    return in_block_fp8(gpu, tile or persistent_tile(gpu, max(tokens, 128), rows))
+
+
+def in_block_fp8(gpu: DeviceInfo, tile: Tile) -> Tile:
+    """The block fp8 tile with the bytes of this 16-bit one."""
+    tile = tile._replace(block=2 * tile.block, fp8="group")
+    if tile.kernel == "large_batch":
+        return tile._replace(warps=8)  # Its two consumers always take half of the tokens each.
     stage = (tile.tokens + tile.rows) * (tile.block + 4 * tile.block // FP8_BLOCK)  # With scales.
-    return tile._replace(fp8="group", stages=min(tile.stages, (gpu.shared_bytes - 4096) // stage))
+    return tile._replace(stages=min(tile.stages, (gpu.shared_bytes - 4096) // stage))
 
 
-def _large_batch_tile(
-    gpu: DeviceInfo, tokens: int, rows: int, fp8: Literal["token", "group"] | None
-) -> Tile | None:
+def _large_batch_tile(gpu: DeviceInfo, tokens: int, rows: int) -> Tile | None:
     """The persistent kernel's tile, or None if a part-filled last wave would cost too much.
 
-    Either one wave does everything, with the widest tile that nearly fills the GPU, or there must
-    be several waves.
+    Either one wave does everything, or there must be several waves.
     """
-    waves = _waves(gpu, tokens, rows)
-    if tokens > 512 and waves < 3.5 and fp8 != "group":  # For block fp8, cuBLAS is no way out.
-        return None
-    width, stages = (256, 4) if waves > 0.7 else (128, 6) if waves > 0.35 else (64, 8)
-    return Tile(128, width, 128 if fp8 else 64, 8, stages, fp8=fp8, kernel="large_batch")
+    wasteful = tokens > 512 and _waves(gpu, tokens, rows) < 3.5
+    return None if wasteful else persistent_tile(gpu, tokens, rows)
 
 
-def _waves(gpu: DeviceInfo, tokens: int, rows: int) -> float:
-    """How many waves of programs the widest large-batch tile, 128 x 256, would take."""
-    return tokens // 128 * ceil_div(rows, 256) / gpu.multiprocessors
+def persistent_tile(gpu: DeviceInfo, tokens: int, rows: int) -> Tile:
+    """The widest 16-bit tile of the persistent kernel that nearly fills the GPU."""
+    if _waves(gpu, tokens, rows, 64) <= 1:
+        return Tile(128, 64, 64, 4, 8, kernel="large_batch")
+    width, stages = (256, 4) if _waves(gpu, tokens, rows) > 0.7 else (128, 6)
+    return Tile(128, width, 64, 8, stages, kernel="large_batch")
 
 
-def _dequant_tile(gpu: DeviceInfo, tokens: int, weight: Quantized) -> Tile:
+def _waves(gpu: DeviceInfo, tokens: int, rows: int, width: int = 256) -> float:
+    """How many waves of programs a large-batch tile of 128 tokens and `width` rows would take."""
+    return tokens // 128 * ceil_div(rows, width) / gpu.multiprocessors
+
+
+def dequant_tile(gpu: DeviceInfo, tokens: int, weight: Quantized) -> Tile:
     """The tile for Hopper's small-batch kernel with quantized weights and 16-bit activations.
 
     A program alternates between dequantizing and multiplying, so an SM needs several to stay busy.

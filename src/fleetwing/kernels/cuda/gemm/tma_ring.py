@@ -116,6 +116,12 @@ def start_ring(
     return ring
 
 
+@gluon.constexpr_function
+def storing_layout(width: int, warps: int) -> Any:
+    """The layout in which each thread stores 8 adjacent outputs, of `width` for each token."""
+    return gl.BlockedLayout([1, 8], [256 // width, width // 8], [warps, 1], [1, 0])
+
+
 @gluon.jit
 def output_offsets(
     start: gl.tensor,
@@ -126,10 +132,7 @@ def output_offsets(
     WIDTH: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """Offsets and mask of [TOKENS, WIDTH] outputs, laid out for 16-byte stores."""
-    ACROSS: gl.constexpr = WIDTH // 8
-    layout: gl.constexpr = gl.BlockedLayout(
-        [1, 8], [32 // ACROSS, ACROSS], [gl.num_warps(), 1], [1, 0]
-    )
+    layout: gl.constexpr = storing_layout(WIDTH, gl.num_warps())
     tokens = start + gl.arange(0, TOKENS, gl.SliceLayout(1, layout))[:, None]
     outputs = first + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
     return tokens.to(gl.int64) * OUTPUTS + outputs, (tokens < count) & (outputs < OUTPUTS)

@@ -97,7 +97,7 @@ def dequantize_and_mma(
             )
         if i > 0:
             part, held = hopper.warpgroup_mma_wait(0, deps=[adding, held])
-            acc = acc + part * groups[i - 1][0][:, None] if GROUPED else part
+            acc = gl.fma(part, groups[i - 1][0][:, None], acc) if GROUPED else part
         if i < PARTS:
             right, held = values.slice(i * PART, PART, dim=1).permute((1, 0)), left
             start = gl.zeros_like(acc) if GROUPED else acc
