@@ -94,8 +94,8 @@ def moe_gemv_down(
     """One program computes ROWS outputs, from those rows of all the chosen experts.
 
     `x` is [TOP_K, WIDTH] and `weight` is [experts, HIDDEN, WIDTH]. The weighted sum over experts
-    thus stays within a program. `ids` is older than the previous kernel, so the first weights are
-    requested before the PDL wait.
+    thus stays within a program. `ids` and `residual` are older than the previous kernel, which is
+    never EARLY, so they and the first weights are requested before the PDL wait.
     """
     CHOICES: tl.constexpr = triton.next_power_of_2(TOP_K)
     PADDED_ROWS: tl.constexpr = triton.next_power_of_2(ROWS)
@@ -118,6 +118,9 @@ def moe_gemv_down(
     rows += tl.minimum(first + offsets, HIDDEN - 1)
     if bias is not None:
         shift = tl.load(bias + rows, biased, 0.0)
+    mask = (own < ROWS) & (first + own < HIDDEN)
+    if residual is not None:
+        added = tl.load(residual + first + own, mask, cache_modifier=".cg")
     x += choices * WIDTH
     if GROUP is None:
         y = global_scales(weight, rows)
@@ -134,7 +137,6 @@ def moe_gemv_down(
     if bias is not None:
         y += shift
     y = tl.sum(tl.where(offsets == own[None, :], y * routing_weight[:, None], 0.0), 0)
-    mask = (own < ROWS) & (first + own < HIDDEN)
     if residual is not None:
-        y += tl.load(residual + first + own, mask).to(tl.float32)
+        y += added.to(tl.float32)
     tl.store(out + first + own, y, mask)
