@@ -15,14 +15,18 @@ from fleetwing.layers.quant.prequantized import take_shard
 from fleetwing.layers.sharded_linear import output_linear
 from fleetwing.layers.spec import AttentionSpec
 from fleetwing.layers.weights import Weights
-from fleetwing.ops.attention import attend, attend_gated
 from fleetwing.ops.calibrated_kv import prepare_heads_calibrated
 from fleetwing.ops.heads import tune_temperature
 from fleetwing.ops.images import attend_both_ways
 from fleetwing.ops.norm import Norm
+from fleetwing.ops.qkv_attention import (
+    AttentionParams,
+    attend_qkv,
+    attend_queries,
+    prepare_queries,
+)
 from fleetwing.ops.quantized import dense
-from fleetwing.ops.rope import Heads, prepare_heads, rope_and_store
-from fleetwing.ops.sink_attention import attend_or_sink
+from fleetwing.ops.rope import Heads
 
 
 def head_layout(spec: AttentionSpec) -> Heads:
@@ -97,22 +101,21 @@ class Attention(Mixer):
         if self.qk_norm is not None:
             self.qk_norm(qkv)
         rope = self.rope if batch.rope is None else batch.rope
-        args = qkv, cache, view.slots, batch.positions, rope, self.q_norm, self.k_norm
-        if self.kv_scales is not None:
-            q = prepare_heads_calibrated(*args, self.kind, self.kv_scales)
+        norms = self.q_norm, self.k_norm
+        params = AttentionParams(rope, *norms, self.kind, self.scale, self.softcap, self.sinks)
+        args = qkv, cache, view, batch.rows, batch.positions, params
+        if self.kv_scales is None and not self.temperature and not batch.images:
+            return attend_qkv(*args).flatten(1)
+
+        if self.kv_scales is None:
+            q = prepare_queries(qkv, cache, view, batch.positions, params)
         else:
-            q = rope_and_store(*args) if self.kind == Heads() else prepare_heads(*args, self.kind)
+            q = prepare_heads_calibrated(
+                qkv, cache, view.slots, batch.positions, rope, *norms, self.kind, self.kv_scales
+            )
         if self.temperature:
             q = tune_temperature(q, batch.positions, self.temperature)
-        if self.sinks is not None:
-            out = attend_or_sink(
-                q, cache, view, batch.rows, batch.positions, self.scale, self.sinks
-            )
-        elif self.kind.gated:
-            gate = qkv.unflatten(1, (-1, q.shape[2]))[:, 1 : 2 * q.shape[1] : 2]
-            out = attend_gated(q, cache, view, self.scale, gate)
-        else:
-            out = attend(q, cache, view, self.scale, self.softcap)
-            if batch.images:
-                attend_both_ways(out, q, cache, view, batch.images, self.scale, self.softcap)
+        out = attend_queries(q, *args)
+        if batch.images and self.sinks is None and not self.kind.gated:
+            attend_both_ways(out, q, cache, view, batch.images, self.scale, self.softcap)
         return out.flatten(1)

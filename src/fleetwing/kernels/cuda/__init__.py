@@ -24,6 +24,7 @@ from fleetwing.kernels.cuda import (
 from fleetwing.kernels.cuda.attention.dispatch import attend, attend_gated, attend_or_sink
 from fleetwing.kernels.cuda.attention.drafts import attention_corrections, shares_draft_keys
 from fleetwing.kernels.cuda.attention.plan import plan_attention
+from fleetwing.kernels.cuda.attention.qkv import attend_qkv
 from fleetwing.kernels.cuda.device_info import DeviceInfo
 from fleetwing.kernels.cuda.gdn.dispatch import gated_delta
 from fleetwing.kernels.cuda.gdn.plan import find_state_sources, plan_recurrence, plan_runs
@@ -52,6 +53,7 @@ OP_KERNELS = (
     attend,
     attend_gated,
     attend_or_sink,
+    attend_qkv,
     plan_attention,
     attention_corrections,
     shares_draft_keys,

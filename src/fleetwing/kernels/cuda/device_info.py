@@ -7,8 +7,9 @@ the wait. At least one program must wait even if it has no work, or the kernel c
 its predecessor.
 
 A kernel too short to hide the next one's launch may pass EARLY, which starts the next one beside
-its own predecessor. Any kernel that can follow it must then not read that predecessor's output
-before waiting either.
+its own predecessor. Several in a row, such as small linears, can all be waiting at once. So before
+its wait, a kernel that can follow one of them reads only weights, the step's inputs, and what
+earlier steps stored. The lookups and the embedding that begin a step are never EARLY.
 """
 
 import os

@@ -32,6 +32,7 @@ from fleetwing.ops.delta import DeltaWeights, gated_delta
 from fleetwing.ops.linear import linear
 from fleetwing.ops.masked_attention import attend_masked
 from fleetwing.ops.norm import rms_norm
+from fleetwing.ops.qkv_attention import AttentionParams, attend_qkv
 from fleetwing.ops.quantized import Quantized, dense
 from fleetwing.ops.recurrent import Runs, StateView, empty_state, plan_recurrence
 from fleetwing.ops.sampling import encode_settings
@@ -155,15 +156,28 @@ def _rope_and_store(inputs: CaseInputs) -> Call:
     return _with_output(cache, partial(rope.rope_and_store, qkv, cache, *places, *norms))
 
 
+def _rows_and_positions(inputs: CaseInputs) -> tuple[Tensor, Tensor]:
+    """Those of the step that `_cache_view` plans."""
+    positions = np.arange(CONTEXT - inputs.tokens, CONTEXT)
+    return inputs.ints(np.zeros(inputs.tokens)), inputs.ints(positions)
+
+
 def _attend_or_sink(inputs: CaseInputs) -> Call:
-    where = (
-        inputs.ints(np.zeros(inputs.tokens)),
-        inputs.ints(np.arange(CONTEXT - inputs.tokens, CONTEXT)),
-    )
+    where = _rows_and_positions(inputs)
     sinks = inputs.floats(HEADS, dtype=torch.float32) + 3
     return partial(
         attend_or_sink, inputs.queries(), inputs.cache(), _cache_view(inputs), *where, 0.125, sinks
     )
+
+
+def _attend_qkv(inputs: CaseInputs) -> Call:
+    angles = inputs.floats(CONTEXT, HEAD_DIM // 2, dtype=torch.float32)
+    turns = torch.cat([angles.cos(), angles.sin()], 1)
+    norms = inputs.norm(HEAD_DIM), inputs.norm(HEAD_DIM)
+    qkv, cache = inputs.rows((HEADS + 2 * KV_HEADS) * HEAD_DIM), inputs.cache()
+    given = qkv, cache, _cache_view(inputs), *_rows_and_positions(inputs)
+    params = AttentionParams(turns, *norms, rope.Heads(), 0.125)
+    return _with_output(cache, partial(attend_qkv, *given, params))
 
 
 def _prepare_heads(inputs: CaseInputs) -> Call:
@@ -334,6 +348,7 @@ CASES: dict[str, Callable[[CaseInputs], Call]] = {
     "attend_latent": latent.attention_case,
     "attend_masked": _attend_masked,
     "attend_or_sink": _attend_or_sink,
+    "attend_qkv": _attend_qkv,
     "ban_sequences": _ban_sequences,
     "cap_logits": lambda inputs: _on_logits(pointwise.cap_logits, inputs, 0.5, 2.0),
     "causal_conv": mamba.conv_case,
