@@ -23,6 +23,7 @@ from fleetwing.kernels.cuda.device_info import (
     wait_for_inputs,
 )
 from fleetwing.kernels.cuda.gemm.cublas import cublas_linear
+from fleetwing.kernels.cuda.gemm.gemv_hopper import launch_small_gemv, small_gemv_tile
 from fleetwing.kernels.cuda.gemm.gemv_int4 import gemv_int4_loop
 from fleetwing.kernels.cuda.gemm.inner_loops import gemm_loop, gemv_loop, weight_rows
 from fleetwing.kernels.cuda.gemm.invariant_tiles import invariant_tile
@@ -167,6 +168,8 @@ def linear(
         x = x.contiguous()
     if gpu.invariant and x.data_ptr() % 16:  # One row of a slice, which only GEMV could read.
         x = x.clone()
+    if small := small_gemv_tile(gpu, x, weight, norm, gate is not None):
+        return launch_small_gemv(gpu, small, x, weight, bias, norm, gate, residual, out)
     choose = invariant_tile if gpu.invariant else choose_tile
     tile = choose(gpu, len(x), weight, x.itemsize, gate is not None)
     if tile is None or (tile.kernel == "large_batch" and out is not None and not gpu.invariant):
