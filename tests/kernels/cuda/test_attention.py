@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -54,6 +56,14 @@ CROWDED = {  # With 33 rows, enough to fill the GPU.
 }
 
 
+def quantize_cache(cache, format):
+    """Kernels may round a dequantized number to the model's dtype, as the reference op does. The
+    float32 oracle does not, so in bfloat16 the scales are powers of two, which leave it exact."""
+    rows = quantize(cache, format)
+    exact = replace(rows, scales=rows.scales.log2().round().exp2())
+    return exact if cache.dtype == torch.bfloat16 else rows
+
+
 def check(
     gpu,
     random,
@@ -86,7 +96,7 @@ def check(
     q, cache = random(shape.tokens, heads, dim, std=2), random(table.numel() + 1, kv_heads, 2, dim)
     cache[0] = torch.nan
     if format:
-        cache = quantize(cache, format)
+        cache = quantize_cache(cache, format)
 
     gate, sinks = random(shape.tokens, 2 * heads + 3, dim)[:, 1 : 2 * heads : 2], random(heads) + 5
     own = [

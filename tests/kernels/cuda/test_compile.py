@@ -26,14 +26,14 @@ OPTIONS = [
     {},
     {"enable_lora": True, "hf_overrides": {"mlp_only_layers": [0, 1]}},
     {"quantization": "fp8", "kv_cache_dtype": "fp8", "hf_overrides": {"use_sliding_window": True}},
-    {"quantization": "int4", "kv_cache_dtype": "int8"},
+    {"quantization": "int4", "kv_cache_dtype": "int8", "hf_overrides": {"head_dim": 32}},
 ]
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]}
 KERNELS = """_apply_masks combine_pairs _dequantize_rows _small_batch_gemm _gated grouped_gemm
 _lookup _gemv moe_gemv_down moe_gemv_up _gumbel_argmax_chunks _rms_norm _rope_and_store _route
 _scatter _pick_token sort_pairs _take_rows decode_attention prefill_attention _lora_shrink
-_lora_expand"""
+_lora_expand merge_members"""
 
 
 def without_gpu(script, capability, folder, options):
@@ -56,7 +56,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(tmp_path, capability):
     expected = set(KERNELS.split())
     if DeviceInfo(torch.device("cpu"), 1, 1, hopper=capability == 90).gluon:
         kinds = "decode_attention", "prefill_attention", "small_batch_gemm", "large_batch_gemm"
-        expected |= {f"{kind}_hopper" for kind in (*kinds, "block_fp8_gemm")}
+        expected |= {f"{kind}_hopper" for kind in (*kinds, "block_fp8_gemm")} | {"widen_spans"}
     assert set(compiled.split()) >= expected
 
 

@@ -1,8 +1,8 @@
-"""Split-KV decode attention for Hopper, in Gluon: 16-bit cache, no softcap, sinks or gate.
+"""Split-KV decode attention for Hopper, in Gluon: as decode.py, for 16-bit queries and no softcap.
 
 A program is one warp. It double-buffers keys and values in shared memory, so that a copy is always
 in flight. It computes K @ Q.T, since the right operand of an MMA may be as narrow as 8 query heads,
-where the left would be padded to 16.
+where the left would be padded to 16. The loop for an 8-bit cache is in decode_8bit_hopper.py.
 """
 
 from typing import Any
@@ -12,14 +12,17 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from fleetwing.kernels.cuda.attention.decode import finish_decode, prefetch_keys, start_decode
-from fleetwing.kernels.cuda.attention.online_softmax import LOWEST
+from fleetwing.kernels.cuda.attention.decode_8bit_hopper import (
+    LEFT,
+    MMA,
+    RIGHT,
+    online_softmax_8bit,
+)
+from fleetwing.kernels.cuda.attention.online_softmax import LOG2_E, LOWEST
 from fleetwing.kernels.cuda.device_info import is_last_to_arrive
 from fleetwing.kernels.cuda.gluon_names import thread_barrier
 
 COPYING = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [1, 1], [1, 0]))
-MMA = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [1, 1], [16, 8]))
-LEFT = gl.constexpr(gl.DotOperandLayout(0, MMA.value, 2))
-RIGHT = gl.constexpr(gl.DotOperandLayout(1, MMA.value, 2))
 MERGING = gl.constexpr(gl.BlockedLayout([1, 1, 4], [1, 1, 32], [1, 1, 1], [2, 1, 0]))
 
 
@@ -82,7 +85,6 @@ def _online_softmax(
 
 @gluon.jit
 def _merge(
-    out: gl.tensor,
     partials: gl.tensor,
     partial_lse: gl.tensor,
     count: gl.tensor,
@@ -91,8 +93,8 @@ def _merge(
     DIM: gl.constexpr,
     PADDED_GROUP: gl.constexpr,
     BLOCK: gl.constexpr,
-) -> None:
-    """Merge `count` partials of one KV head, BLOCK at a time, and store the result in `out`."""
+) -> tuple[gl.tensor, gl.tensor]:
+    """Merge `count` partials of one KV head, BLOCK at a time -> ([dim, group] result, its LSE)."""
     whole: gl.constexpr = gl.SliceLayout(0, MERGING)
     heads = gl.arange(0, PADDED_GROUP, gl.SliceLayout(1, whole))[:, None]
     d = gl.arange(0, DIM, gl.SliceLayout(0, whole))[None, :]
@@ -111,13 +113,40 @@ def _merge(
         probs, rescale = gl.exp2(lse - new_max[None, :, :]), gl.exp2(row_max - new_max)
         acc = acc * rescale + gl.sum(values * probs, 0)
         row_max, row_sum = new_max, row_sum * rescale + gl.sum(probs, 0)
-    gl.store(out + heads * DIM + d, (acc / row_sum).to(out.dtype.element_ty), heads < GROUP)
+    return (acc / row_sum).permute(1, 0), (row_max + gl.log2(row_sum)).reshape(PADDED_GROUP)
+
+
+@gluon.jit
+def _finish(
+    result: gl.tensor,
+    lse: gl.tensor,
+    out: gl.tensor,
+    sinks: gl.tensor | None,
+    gate: gl.tensor | None,
+    token: gl.tensor,
+    first_head: gl.tensor,
+    GROUP: gl.constexpr,
+    GATE_STRIDES: gl.constexpr,
+) -> None:
+    """Apply the sink and the gate to one KV head's [dim, rows] result, and store it at `out`."""
+    DIM: gl.constexpr = result.shape[0]
+    r = gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))
+    d = gl.arange(0, DIM, gl.SliceLayout(1, result.type.layout))[:, None]
+    heads = first_head + gl.minimum(r, GROUP - 1)
+    if sinks is not None:
+        sink = gl.load(sinks + heads).to(gl.float32) * LOG2_E
+        result *= (1 / (1 + gl.exp2(sink - gl.convert_layout(lse, r.type.layout))))[None, :]
+    if gate is not None:
+        ptrs = gate + token.to(gl.int64) * GATE_STRIDES[0] + heads[None, :] * GATE_STRIDES[1] + d
+        result /= 1 + gl.exp2(gl.load(ptrs).to(gl.float32) * -LOG2_E)
+    gl.store(out + r[None, :] * DIM + d, result.to(out.dtype.element_ty), (r < GROUP)[None, :])
 
 
 @gluon.jit(do_not_specialize=["beside"])
 def decode_attention_hopper(
     q: gl.tensor,
     cache: gl.tensor,
+    scales: gl.tensor | None,
     table: gl.tensor,
     plan: gl.tensor,
     out: gl.tensor,
@@ -132,10 +161,14 @@ def decode_attention_hopper(
     beside: int,
     PADDED_GROUP: gl.constexpr,
     BLOCK: gl.constexpr,
+    STAGES: gl.constexpr,
     MERGED: gl.constexpr,
+    sinks: gl.tensor | None,
+    gate: gl.tensor | None,
+    GATE_STRIDES: gl.constexpr,
     PDL: gl.constexpr,
 ) -> None:
-    """As `decode_attention`: one program for each KV split and KV head."""
+    """As `decode_attention`: one program for each KV split and KV head. STAGES is for 8 bits."""
     HEADS: gl.constexpr = KV_HEADS * GROUP
     ROWS: gl.constexpr = max(PADDED_GROUP, 8)
     SLOT: gl.constexpr = 2 * KV_HEADS * DIM
@@ -151,26 +184,41 @@ def decode_attention_hopper(
     start_decode(end, beside, PDL)
     if end > 0:
         q_offset = (token.to(gl.int64) * HEADS + kv_head * GROUP) * DIM
-        wanted = gl.arange(0, ROWS, gl.SliceLayout(0, RIGHT))[None, :]
-        along = gl.arange(0, DIM, gl.SliceLayout(1, RIGHT))[:, None]
-        queries = gl.load(q + q_offset + wanted * DIM + along, wanted < GROUP, 0.0)
-        result, lse = _online_softmax(queries, head, slots, first, end, SCALE, SLOT, BLOCK)
-
-        r = gl.arange(0, ROWS, gl.SliceLayout(0, MMA))
-        within = r[None, :] * DIM + gl.arange(0, DIM, gl.SliceLayout(1, MMA))[:, None]
-        if partial_count == 1:
-            gl.store(out + q_offset + within, result.to(out.dtype.element_ty), (r < GROUP)[None, :])
+        if scales is None:
+            wanted = gl.arange(0, ROWS, gl.SliceLayout(0, RIGHT))[None, :]
+            along = gl.arange(0, DIM, gl.SliceLayout(1, RIGHT))[:, None]
+            queries = gl.load(q + q_offset + wanted * DIM + along, wanted < GROUP, 0.0)
+            result, lse = _online_softmax(queries, head, slots, first, end, SCALE, SLOT, BLOCK)
         else:
+            result, lse = online_softmax_8bit(
+                q + q_offset, cache, scales, kv_head, slots, first, end,
+                SCALE, KV_HEADS, GROUP, ROWS, DIM, BLOCK, STAGES,
+            )  # fmt: skip
+
+        first_head = kv_head * GROUP
+        if partial_count == 1:
+            _finish(
+                result, lse, out + q_offset, sinks, gate, token, first_head, GROUP, GATE_STRIDES
+            )
+        else:
+            r = gl.arange(0, ROWS, gl.SliceLayout(0, result.type.layout))
+            within = (
+                r[None, :] * DIM + gl.arange(0, DIM, gl.SliceLayout(1, result.type.layout))[:, None]
+            )
             place = partial * HEADS + kv_head * GROUP
             gl.store(partials + place * DIM + within, result, (r < GROUP)[None, :])
-            gl.store(partial_lse + place + r, lse, r < GROUP)
+            gl.store(partial_lse + place + r, gl.convert_layout(lse, r.type.layout), r < GROUP)
             last = split_count > 0
             if last:
                 last = is_last_to_arrive(counters + first_partial * KV_HEADS + kv_head, split_count)
             if last:
                 start = first_partial * HEADS + kv_head * GROUP
-                _merge(
-                    out + q_offset, partials + start * DIM, partial_lse + start, partial_count,
+                merged, merged_lse = _merge(
+                    partials + start * DIM, partial_lse + start, partial_count,
                     HEADS, GROUP, DIM, PADDED_GROUP, MERGED,
+                )  # fmt: skip
+                _finish(
+                    merged, merged_lse, out + q_offset, sinks, gate, token, first_head,
+                    GROUP, GATE_STRIDES,
                 )  # fmt: skip
     finish_decode(PDL)

@@ -1,6 +1,7 @@
 """The attention ops: choose and launch the prefill and decode kernels. See plan.py for terms."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +15,11 @@ from fleetwing.kernels.cuda.attention.prefill_hopper import prefill_attention_ho
 from fleetwing.kernels.cuda.attention.tile_sizes import (
     HOPPER_PREFILL_TILES,
     decode_tile,
+    hopper_decode_buffers,
     prefill_tile,
     suits_hopper_decode,
 )
+from fleetwing.kernels.cuda.attention.widening import widen_spans, workspace_keys
 from fleetwing.kernels.cuda.device_info import DeviceInfo, power_of_two
 from fleetwing.kernels.cuda.quant.formats import unpack
 from fleetwing.ops.attention import CacheView
@@ -61,8 +64,7 @@ def _attend(
 ) -> Tensor:
     """Run prefill attention if the step has query blocks, then decode attention and the merge.
 
-    With PDL the first two run side by side: decode takes the SMs that prefill leaves. Hopper's
-    kernels take only a 16-bit cache, so an 8-bit one saves memory but makes long prompts slower.
+    With PDL the first two run side by side: decode takes the SMs that prefill leaves.
     """
     spec, q = view.spec, q.contiguous()
     sizes = plan_sizes(gpu, spec, len(q), view.max_entries, view.plain)
@@ -80,14 +82,16 @@ def _attend(
     if not view.plain:
         grid, where = (gpu.multiprocessors,), (sizes.members_at, sizes.q_blocks_at)
         rows, block = HOPPER_PREFILL_TILES.get(dim, (0, 0))
-        usual = scale > 0 and not softcap and scales is None and q.itemsize == 2
+        usual = scale > 0 and not softcap and (scales is None or sizes.spans_at) and q.itemsize == 2
         # Hopper's kernel applies the sliding window's mask to the first block of keys only.
         fits = sizes.q_block_rows == rows and not (spec.window and rows // group > block)
         if gpu.gluon and usual and fits:
             # Warp-specialized functions take no None, so unread tensors stand in for absent ones.
             extras = (partial_lse if sinks is None else sinks, out if gate is None else gate)
             last = (*where, *extras, (spec.window or 0, sinks is not None, epilogue[2]), block)
-            gpu.launch(prefill_attention_hopper, grid, q, values, *common, *last, num_warps=4)
+            widened = {} if scales is None else _widen(gpu, q, values, scales, view, sizes.spans_at)
+            args = (q, values, *common, *last)
+            gpu.launch(prefill_attention_hopper, grid, *args, **widened, num_warps=4)
         else:
             tile = prefill_tile(gpu, sizes.q_block_rows, padded_dim, q.itemsize)
             own = (*where, softcap, spec.window or 0, padded_dim, tile.rows, tile.block, *epilogue)
@@ -99,10 +103,13 @@ def _attend(
         (sizes.kv_splits * spec.kv_heads,),
         gpu.counters(sizes.partials * spec.kv_heads),
     )
-    bare, beside = not softcap and sinks is None and gate is None, int(not view.plain)
-    if bare and suits_hopper_decode(gpu, spec, view.max_entries):
-        args = (q, values, *common, counters, beside, padded_group, tile.block, merged)
-        gpu.launch(decode_attention_hopper, grid, *args, num_warps=1)
+    beside = int(not view.plain)
+    if not softcap and q.itemsize == 2 and suits_hopper_decode(gpu, spec, view.max_entries):
+        # With an 8-bit cache it also takes few rows, which have many partials.
+        at_once = max((2048 if scales is None else 4096) // (padded_group * dim), 1)
+        tiling = (padded_group, *hopper_decode_buffers(spec), at_once)
+        inputs = (q, values, scales, *common, counters, beside)
+        gpu.launch(decode_attention_hopper, grid, *inputs, *tiling, *epilogue, num_warps=1)
     else:
         # Bulk prefetches need 16-byte alignment.
         prefetch = 32 if sizes.streamed and dim % 8 == 0 else 0
@@ -123,3 +130,17 @@ def _attend(
             num_warps=tile.warps,
         )
     return out
+
+
+def _widen(
+    gpu: DeviceInfo, q: Tensor, codes: Any, scales: Tensor, view: CacheView, spans_at: int
+) -> dict[str, Any]:
+    """Widen the plan's spans. Returns what Hopper's prefill kernel takes for an 8-bit cache."""
+    workspace = q.new_empty(workspace_keys(view.spec, len(q)), *codes.shape[1:])
+    gpu.launch(
+        widen_spans,
+        (6 * gpu.multiprocessors,),
+        *(codes, scales, view.table, view.plan, workspace, view.table.stride(0), spans_at),
+        *(view.spec.kv_heads, view.spec.head_dim),
+    )
+    return {"scales": scales, "workspace": workspace, "spans_at": spans_at}

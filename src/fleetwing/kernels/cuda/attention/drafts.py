@@ -4,7 +4,7 @@ import numpy as np
 
 from fleetwing.core.cache import CacheSpec
 from fleetwing.kernels.cuda.attention.plan import FIELDS, MAX_PREFIX_SPLITS, plan_sizes
-from fleetwing.kernels.cuda.attention.tile_sizes import HALF_DTYPES, q_block_rows
+from fleetwing.kernels.cuda.attention.tile_sizes import HALF_DTYPES, q_block_rows, suits_hopper_8bit
 from fleetwing.kernels.cuda.device_info import DeviceInfo
 from fleetwing.ops.attention import Layout
 from fleetwing.ops.drafts import Corrections, advancing
@@ -13,6 +13,7 @@ from fleetwing.ops.drafts import Corrections, advancing
 TILED_KEY_COST = 1.5  # A query block pays for all of its rows, though drafts fill few.
 Q_BLOCK_COST = 200  # Loading its queries, and writing and merging its partials.
 MIXED_STEP_COST = 1000  # One more launch in each layer, and a coarser bucket.
+KEY_COSTS_8BIT = 2.2, 0.55  # In a query block, which dequantizes it, and in the decode kernel.
 
 
 def attention_corrections(
@@ -40,12 +41,14 @@ def shares_draft_keys(
     gpu: DeviceInfo, spec: CacheSpec, lengths: np.ndarray, counts: np.ndarray
 ) -> bool:
     """Compare the busiest SM's work. KV splits fill the GPU, and a few query blocks may not."""
-    if spec.window or spec.dtype not in HALF_DTYPES:
+    halves = spec.dtype in HALF_DTYPES
+    if spec.window or not (halves or suits_hopper_8bit(gpu, spec)):
         return False
+    tiled_cost, decode_cost = (TILED_KEY_COST, 1.0) if halves else KEY_COSTS_8BIT
     block_tokens = q_block_rows(gpu, spec) // (spec.heads // spec.kv_heads)
     jobs, programs = -(-counts // block_tokens) * spec.kv_heads, gpu.multiprocessors
     splits = np.clip(np.minimum(programs // jobs.sum(), lengths // 256), 1, MAX_PREFIX_SPLITS)
-    each = TILED_KEY_COST * lengths / splits + Q_BLOCK_COST
+    each = tiled_cost * lengths / splits + Q_BLOCK_COST
     tiled = max(each.max(), (each * splits * jobs).sum() / programs)
-    apart = (lengths * counts).sum() * spec.kv_heads / programs
+    apart = decode_cost * (lengths * counts).sum() * spec.kv_heads / programs
     return bool(tiled + MIXED_STEP_COST < apart)

@@ -16,15 +16,23 @@ from typing import NamedTuple
 import numpy as np
 
 from fleetwing.core.cache import CacheSpec
-from fleetwing.kernels.cuda.attention.tile_sizes import fills_gpu, q_block_rows, suits_hopper_decode
+from fleetwing.kernels.cuda.attention.tile_sizes import (
+    BYTE_DTYPES,
+    fills_gpu,
+    hopper_decode_buffers,
+    q_block_rows,
+    suits_hopper_8bit,
+    suits_hopper_decode,
+)
+from fleetwing.kernels.cuda.attention.widening import SPANS, plan_spans, workspace_keys
 from fleetwing.kernels.cuda.device_info import DeviceInfo, ceil_div, power_of_two
 from fleetwing.ops.attention import Layout
 
 # The plan's int32 records. A row is a request's row in the table of slots.
 # KV split: token, row, first key, end key, its partial, and then the token's first partial, count
 # of partials and count of KV splits, or 0 if it is a member.
-# Query block: first token (or member), token count, row, first key, end key, first position, and
-# the index of its prefix split, or -1 in a prompt.
+# Query block: first token (or member), token count, row, first key, end key, first position, the
+# index of its prefix split or -1 in a prompt, and that of its span in widening.py.
 # Member (two fields): token, its first partial. A second list has each one's count of partials.
 FIELDS = 8
 MAX_PREFIX_SPLITS = 8
@@ -40,7 +48,7 @@ SMS_TO_FILL_MEMORY = 0.6  # The share of SMs with which it reads as fast as memo
 class AttentionPlanSizes(NamedTuple):
     """The sizes and offsets of a plan: KV splits, members, their partial counts, query blocks.
 
-    The cell before each of the last two lists holds its length.
+    The cell before each of the last two lists holds its length. Spans to widen may follow.
     """
 
     q_block_rows: int  # A row is one query head of one token.
@@ -51,6 +59,7 @@ class AttentionPlanSizes(NamedTuple):
     members_at: int
     counts_at: int
     q_blocks_at: int
+    spans_at: int  # 0 if there are none.
     size: int
 
 
@@ -66,7 +75,8 @@ def plan_sizes(
     streamed = power_of_two(entries) * spec.kv_heads >= 64
     each = 8 if fills_gpu(entries, spec.kv_heads) else 6 if streamed else 2
     if suits_hopper_decode(gpu, spec, entries):
-        each = 6  # As many programs as an SM's shared memory holds.
+        # An SM's shared memory holds eight programs with three buffers of codes, or six others.
+        each = 8 if each == 8 and hopper_decode_buffers(spec)[1] == 3 else 6
     spare = max(gpu.multiprocessors * each // spec.kv_heads, 1)
     kv_splits = partials = entries + spare
     members_at = FIELDS * kv_splits
@@ -76,8 +86,19 @@ def plan_sizes(
         q_blocks_at = FIELDS * ceil_div(counts_at + entries + 1, FIELDS)
         size = q_blocks_at + FIELDS * (tokens // (rows // group) + entries + gpu.multiprocessors)
         partials += MAX_PREFIX_SPLITS * entries
+    spans_at = size if not plain and suits_hopper_8bit(gpu, spec) else 0
+    size += 4 * SPANS.value if spans_at else 0
     return AttentionPlanSizes(
-        rows, streamed, spare, kv_splits, partials, members_at, counts_at, q_blocks_at, size
+        rows,
+        streamed,
+        spare,
+        kv_splits,
+        partials,
+        members_at,
+        counts_at,
+        q_blocks_at,
+        spans_at,
+        size,
     )
 
 
@@ -116,6 +137,9 @@ def plan_attention(gpu: DeviceInfo, layout: Layout, spec: CacheSpec) -> np.ndarr
     plan[sizes.counts_at - 1] = len(member_entries)
     plan[sizes.counts_at : sizes.counts_at + len(member_entries)] = partials[member_entries]
 
+    if sizes.spans_at and len(records):
+        spans, records[:, 7] = plan_spans(gpu, spec, records, workspace_keys(spec, layout.tokens))
+        plan[sizes.spans_at :] = spans.ravel()
     plan[sizes.q_blocks_at - 1] = len(records)
     longest_first = (records[:, 3] - records[:, 4]).argsort(kind="stable")
     plan[sizes.q_blocks_at : sizes.q_blocks_at + records.size] = records[longest_first].ravel()
@@ -220,7 +244,7 @@ def _write_kv_splits(
     """
     keys, unit = ends - firsts, 32 if sizes.streamed else 64
     span = np.full(len(keys), ceil_div(int(keys.sum()), sizes.spare_splits), keys.dtype)
-    if spec.head_dim > 128:
+    if spec.head_dim > 128 or spec.dtype in BYTE_DTYPES:
         # One program merges a token's partials, each as large as a key and value for every query
         # head. At this split length the merge reads as much as a split does, so more splits would
         # only be slower.

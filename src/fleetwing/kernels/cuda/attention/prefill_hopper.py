@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from fleetwing.kernels.cuda.attention import gather_8bit_hopper as gather_8bit
 from fleetwing.kernels.cuda.attention.online_softmax import LOG2_E
 from fleetwing.kernels.cuda.device_info import wait_for_inputs
 from fleetwing.kernels.cuda.gluon_names import thread_barrier
@@ -89,6 +90,31 @@ def _waves(jobs: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _gather_queries(
+    ring: "Ring",
+    wave: gl.tensor,
+    q_block: gl.tensor,
+    members: gl.tensor,
+    q: gl.tensor,
+    kv_head: gl.tensor,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+    BANDS: gl.constexpr,
+) -> None:
+    """Copy a job's queries, in BANDS of ROWS."""
+    DIM: gl.constexpr = ring[0].shape[2]
+    d = gl.arange(0, DIM, gl.SliceLayout(0, COPYING))[None, :]
+    offset, count, split = gl.load(q_block), gl.load(q_block + 1), gl.load(q_block + 6)
+    for band in gl.static_range(BANDS):
+        r = band * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, COPYING))
+        tokens = offset + gl.minimum(r // GROUP, count - 1)
+        if split >= 0:
+            tokens = gl.load(members + 2 * tokens)
+        heads = ((tokens * KV_HEADS + kv_head) * GROUP + r % GROUP).to(gl.int64)
+        _fill(ring, BANDS * wave + band, q + heads[:, None] * DIM + d, r < count * GROUP)
+
+
+@gluon.jit
 def _gather(
     rings: "tuple[Ring, Ring, Ring]",
     work: "Work",
@@ -113,22 +139,10 @@ def _gather(
     for wave in range(_waves(jobs)):
         job = _job(wave)
         q_block, kv_head = q_blocks + job // KV_HEADS * 8, job % KV_HEADS
-        offset, count, row = gl.load(q_block), gl.load(q_block + 1), gl.load(q_block + 2)
-        first, end, split = gl.load(q_block + 3), gl.load(q_block + 4), gl.load(q_block + 6)
+        row, first, end = gl.load(q_block + 2), gl.load(q_block + 3), gl.load(q_block + 4)
         slots = table + row.to(gl.int64) * table_width
         prefetched = gl.load(slots + gl.minimum(first + keys, end - 1))
-        for half in gl.static_range(2 // V_SPLITS):
-            r = half * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, COPYING))
-            tokens = offset + gl.minimum(r // GROUP, count - 1)
-            if split >= 0:
-                tokens = gl.load(members + 2 * tokens)
-            heads = (tokens * KV_HEADS + kv_head) * GROUP + r % GROUP
-            _fill(
-                q_ring,
-                2 // V_SPLITS * wave + half,
-                q + heads.to(gl.int64)[:, None] * DIM + d,
-                r < count * GROUP,
-            )
+        _gather_queries(q_ring, wave, q_block, members, q, kv_head, KV_HEADS, GROUP, 2 // V_SPLITS)
         kv = cache + kv_head * (2 * DIM)
         for start in range(first, end, BLOCK):
             entries = kv + prefetched.to(gl.int64)[:, None] * (KV_HEADS * 2 * DIM)
@@ -143,6 +157,58 @@ def _gather(
                     valid,
                 )
             use += 1
+
+
+@gluon.jit
+def _gather_8bit(
+    rings: "tuple[Ring, Ring, Ring]",
+    work: "Work",
+    stages: "tuple[gather_8bit.Stage, gather_8bit.Stage]",
+    sources: "tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]",
+    table: gl.tensor,
+    table_width: gl.tensor,
+    spans: gl.tensor,
+    KV_HEADS: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> None:
+    """The producer for an 8-bit cache: copy a job's widened keys, then dequantize its others."""
+    jobs, q_blocks, members = work
+    q, cache, scales, workspace = sources
+    BLOCK: gl.constexpr = rings[1][0].shape[1]
+    DIM: gl.constexpr = rings[1][0].shape[2]
+    d = gl.arange(0, DIM, gl.SliceLayout(0, COPYING))[None, :]
+    keys = gl.arange(0, BLOCK, gl.SliceLayout(1, COPYING))
+    use = 0
+    for wave in range(_waves(jobs)):
+        job = _job(wave)
+        q_block, kv_head = q_blocks + job // KV_HEADS * 8, job % KV_HEADS
+        row, first, end = gl.load(q_block + 2), gl.load(q_block + 3), gl.load(q_block + 4)
+        span = spans + 4 * gl.load(q_block + 7)
+        widened, shift = gl.load(span + 2), gl.load(span + 3) - gl.load(span + 1)
+        edge = gl.where(widened < end, first + gl.maximum(widened - first, 0) // BLOCK * BLOCK, end)
+        _gather_queries(rings[0], wave, q_block, members, q, kv_head, KV_HEADS, GROUP, 2)
+        for start in range(first, edge, BLOCK):
+            block = workspace + ((start + shift).to(gl.int64) * KV_HEADS + kv_head) * (2 * DIM)
+            ptrs = block + (keys[:, None] * (KV_HEADS * 2 * DIM) + d)
+            for i in gl.static_range(2):
+                _fill(rings[1 + i], use, ptrs + i * DIM, keys < end - start)
+            use += 1
+        if edge < end:
+            own = table + row.to(gl.int64) * table_width
+            slots = gather_8bit.load_slots(own, edge, end, BLOCK, DIM)
+            for i in gl.static_range(2):
+                gather_8bit.fetch(stages[i], cache, scales, slots, 2 * kv_head + i, 2 * KV_HEADS)
+            for start in range(edge, end, BLOCK):
+                slots = gather_8bit.load_slots(own, start + BLOCK, end, BLOCK, DIM)
+                for i in gl.static_range(2):
+                    gather_8bit.convert(
+                        rings[1 + i], use, stages[i], cache.dtype.element_ty == gl.int8
+                    )
+                    gather_8bit.fetch(
+                        stages[i], cache, scales, slots, 2 * kv_head + i, 2 * KV_HEADS
+                    )
+                use += 1
+            async_copy.wait_group(0)  # The last copies have only zeros.
 
 
 @gluon.jit
@@ -302,7 +368,7 @@ def _compute(
         _release(q_ring, 2 // V_SPLITS * wave + BAND)
 
 
-@gluon.jit(do_not_specialize=["members_at", "q_blocks_at"])
+@gluon.jit(do_not_specialize=["members_at", "q_blocks_at", "spans_at"])
 def prefill_attention_hopper(
     q: gl.tensor,
     cache: gl.tensor,
@@ -323,10 +389,14 @@ def prefill_attention_hopper(
     KIND: gl.constexpr,
     BLOCK: gl.constexpr,
     PDL: gl.constexpr,
+    scales: gl.tensor | None = None,
+    workspace: gl.tensor | None = None,
+    spans_at: int = 0,
 ) -> None:
-    """As `prefill_attention`, for a 16-bit cache, a positive SCALE and no softcap.
+    """As `prefill_attention`, for 16-bit queries, a positive SCALE and no softcap.
 
-    KIND is (the window or 0, whether there are sinks, the gate's strides or None).
+    KIND is (the window or 0, whether there are sinks, the gate's strides or None). An 8-bit cache
+    has `scales`, and a `workspace` that widening.py has filled.
     """
     dtype: gl.constexpr = q.dtype.element_ty
     V_SPLITS: gl.constexpr = 2 if DIM > 256 else 1
@@ -335,28 +405,33 @@ def prefill_attention_hopper(
         _make_ring(dtype, STAGES, BLOCK, DIM, 2),
         _make_ring(dtype, STAGES * V_SPLITS, BLOCK, DIM // V_SPLITS, 2 // V_SPLITS),
     )
+    if scales is not None:
+        stages = gather_8bit.make_stage(BLOCK, DIM), gather_8bit.make_stage(BLOCK, DIM)
     wait_for_inputs(PDL)
     work = gl.load(plan + q_blocks_at - 1) * KV_HEADS, plan + q_blocks_at, plan + members_at
     results, extras = (out, partials, partial_lse), (sinks, gate)
-    gl.warp_specialize(
-        [
-            (_compute, (rings, work, results, extras, KIND, 0, SCALE, KV_HEADS, GROUP, DIM)),
-            (_compute, (rings, work, results, extras, KIND, 1, SCALE, KV_HEADS, GROUP, DIM)),
-            (
-                _gather,
+    # Gluon keeps constexprs only in tuples that are written in the call itself.
+    if scales is None:
+        gl.warp_specialize(
+            [
+                (_compute, (rings, work, results, extras, KIND, 0, SCALE, KV_HEADS, GROUP, DIM)),
+                (_compute, (rings, work, results, extras, KIND, 1, SCALE, KV_HEADS, GROUP, DIM)),
+                (_gather, (rings, work, q, cache, table, table_width, KV_HEADS, GROUP, DIM)),
+            ],
+            worker_num_warps=[4, 4],
+            worker_num_regs=[216, 72],
+        )
+    else:
+        sources, spans = (q, cache, scales, workspace), plan + spans_at
+        gl.warp_specialize(
+            [
+                (_compute, (rings, work, results, extras, KIND, 0, SCALE, KV_HEADS, GROUP, DIM)),
+                (_compute, (rings, work, results, extras, KIND, 1, SCALE, KV_HEADS, GROUP, DIM)),
                 (
-                    rings,
-                    work,
-                    q,
-                    cache,
-                    table,
-                    table_width,
-                    KV_HEADS,
-                    GROUP,
-                    DIM,
+                    _gather_8bit,
+                    (rings, work, stages, sources, table, table_width, spans, KV_HEADS, GROUP),
                 ),
-            ),
-        ],
-        worker_num_warps=[4, 4],
-        worker_num_regs=[216, 72],
-    )
+            ],
+            worker_num_warps=[4, 4],
+            worker_num_regs=[216, 72],
+        )

@@ -7,13 +7,19 @@ from fleetwing.kernels.cuda.tile import Tile
 # Head size -> (query rows, keys in one iteration), for Hopper's prefill kernel.
 HOPPER_PREFILL_TILES = {64: (128, 128), 128: (128, 128), 256: (128, 64), 512: (64, 32)}
 HALF_DTYPES = ("bfloat16", "float16")
+BYTE_DTYPES = ("fp8", "int8")
+
+
+def suits_hopper_8bit(gpu: DeviceInfo, spec: CacheSpec) -> bool:
+    """Whether this is an 8-bit cache that Hopper's kernels read."""
+    return gpu.gluon and spec.dtype in BYTE_DTYPES and spec.head_dim in (64, 128, 256)
 
 
 def q_block_rows(gpu: DeviceInfo, spec: CacheSpec) -> int:
     """The rows of a query block. A row is one query head of one token."""
     dim, halves = spec.head_dim, spec.dtype in HALF_DTYPES
     rows = 128 if halves and dim <= 128 else 64 if dim <= 256 else 32
-    if halves and gpu.gluon and dim in HOPPER_PREFILL_TILES:
+    if (halves and gpu.gluon and dim in HOPPER_PREFILL_TILES) or suits_hopper_8bit(gpu, spec):
         rows = HOPPER_PREFILL_TILES[dim][0]
     return max(rows, power_of_two(spec.heads // spec.kv_heads))
 
@@ -28,8 +34,14 @@ def fills_gpu(entries: int, kv_heads: int) -> bool:
 
 def suits_hopper_decode(gpu: DeviceInfo, spec: CacheSpec, entries: int) -> bool:
     """Whether Hopper's decode kernel supports this cache, and has enough rows to be faster."""
-    fits = spec.dtype in HALF_DTYPES and spec.head_dim == 128 and spec.heads <= 16 * spec.kv_heads
-    return gpu.gluon and fits and fills_gpu(entries, spec.kv_heads)
+    halves = gpu.gluon and spec.dtype in HALF_DTYPES and spec.head_dim == 128
+    faster = suits_hopper_8bit(gpu, spec) or (halves and fills_gpu(entries, spec.kv_heads))
+    return faster and spec.heads <= 16 * spec.kv_heads
+
+
+def hopper_decode_buffers(spec: CacheSpec) -> tuple[int, int]:
+    """The keys in each buffer of Hopper's decode kernel, and its count of buffers."""
+    return 32, 3 if spec.dtype in BYTE_DTYPES and spec.head_dim <= 128 else 2
 
 
 def decode_tile(streamed: bool, rows: int, dim: int, itemsize: int) -> Tile:
