@@ -110,9 +110,8 @@ class LatentAttention(Mixer):
         spec, (cache, view) = self.spec, batch.caches[layer]
         q, kv, *index_inputs = self.from_hidden(x, norm)
         if self.from_q_latent is not None:
-            # Several tokens' latents are strided, and the norm spares the GEMM a copy of them.
-            # Fusing it for one token rounds differently, which a batch-invariant CPU must not.
-            fused = len(q) == 1 and q.device.type != "cpu"
+            # The latents are strided. A CPU's linear would copy them, and its norm does not.
+            fused = q.device.type != "cpu"
             normed = (q, self.q_norm) if fused else (rms_norm(q, self.q_norm), None)
             q, *index_q = self.from_q_latent(*normed)
         if spec.indexer:

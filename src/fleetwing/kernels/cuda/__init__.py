@@ -30,9 +30,8 @@ from fleetwing.kernels.cuda.gdn.dispatch import gated_delta
 from fleetwing.kernels.cuda.gdn.plan import find_state_sources, plan_recurrence, plan_runs
 from fleetwing.kernels.cuda.gemm.linear import linear
 from fleetwing.kernels.cuda.gemm.lora import add_lora, own_logits
-from fleetwing.kernels.cuda.latent.dispatch import attend_latent
+from fleetwing.kernels.cuda.latent.dispatch import attend_latent, latent_corrections, plan_latent
 from fleetwing.kernels.cuda.latent.indexer import pick_keys
-from fleetwing.kernels.cuda.latent.plan import latent_corrections, plan_latent
 from fleetwing.kernels.cuda.mamba.conv import causal_conv
 from fleetwing.kernels.cuda.mamba.dispatch import selective_scan
 from fleetwing.kernels.cuda.mamba.norm import gated_rms_norm

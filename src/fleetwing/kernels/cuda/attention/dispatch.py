@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fleetwing.kernels.cuda.attention import invariant_plan
 from fleetwing.kernels.cuda.attention.decode import decode_attention
 from fleetwing.kernels.cuda.attention.decode_hopper import decode_attention_hopper
+from fleetwing.kernels.cuda.attention.invariant import invariant_attention
 from fleetwing.kernels.cuda.attention.merge import merge_members
 from fleetwing.kernels.cuda.attention.plan import plan_sizes
 from fleetwing.kernels.cuda.attention.prefill import prefill_attention
@@ -16,6 +18,8 @@ from fleetwing.kernels.cuda.attention.tile_sizes import (
     HOPPER_PREFILL_TILES,
     decode_tile,
     hopper_decode_buffers,
+    invariant_programs,
+    invariant_tile,
     prefill_tile,
     suits_hopper_decode,
 )
@@ -67,6 +71,8 @@ def _attend(
     With PDL the first two run side by side: decode takes the SMs that prefill leaves.
     """
     spec, q = view.spec, q.contiguous()
+    if gpu.invariant:
+        return _attend_invariantly(gpu, q, cache, view, scale, softcap, sinks, gate)
     sizes = plan_sizes(gpu, spec, len(q), view.max_entries, view.plain)
     group, dim = spec.heads // spec.kv_heads, spec.head_dim
     padded_group, padded_dim = power_of_two(group), max(power_of_two(dim), 16)
@@ -144,3 +150,39 @@ def _widen(
         *(view.spec.kv_heads, view.spec.head_dim),
     )
     return {"scales": scales, "workspace": workspace, "spans_at": spans_at}
+
+
+def _attend_invariantly(
+    gpu: DeviceInfo,
+    q: Tensor,
+    cache: Rows,
+    view: CacheView,
+    scale: float,
+    softcap: float,
+    sinks: Tensor | None,
+    gate: Tensor | None,
+) -> Tensor:
+    """Launch the batch-invariant kernel for the step's query blocks, if any, and its decodes."""
+    spec, out = view.spec, torch.empty_like(q)
+    sizes = invariant_plan.plan_sizes(spec, len(q), view.max_entries, view.plain)
+    group, dim = spec.heads // spec.kv_heads, spec.head_dim
+    padded_group, padded_dim = power_of_two(group), max(power_of_two(dim), 16)
+    partials = q.new_empty(sizes.decodes, spec.heads, dim, dtype=torch.float32)
+    partial_stats = q.new_empty(sizes.decodes, spec.heads, 2, dtype=torch.float32)
+    counters = gpu.counters(1 + sizes.decodes * spec.kv_heads)
+    tensors = (q, *unpack(gpu, cache)[:2], view.table, view.plan, out, partials, partial_stats)
+    unroll = min(max(8192 // (padded_group * padded_dim), 1), 8)
+    for decode in [True] if view.plain else [False, True]:
+        tile = invariant_tile(gpu, spec, q.itemsize, view.max_entries if decode else None)
+        gpu.launch(
+            invariant_attention,
+            (invariant_programs(gpu, tile),),
+            *(*tensors, counters, view.table.stride(0)),
+            invariant_plan.DECODES_AT if decode else sizes.q_blocks_at,
+            *(scale / math.log(2), softcap / math.log(2), spec.window or 0, spec.kv_heads, group),
+            *(dim, padded_group, padded_dim, decode, tile.rows, tile.block, invariant_plan.SEGMENT),
+            *(unroll, sinks, gate, None if gate is None else gate.stride()[:2]),
+            enable_fp_fusion=False,
+            **tile.options,
+        )
+    return out

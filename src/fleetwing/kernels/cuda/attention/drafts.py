@@ -3,6 +3,7 @@
 import numpy as np
 
 from fleetwing.core.cache import CacheSpec
+from fleetwing.kernels.cuda.attention import invariant_plan
 from fleetwing.kernels.cuda.attention.plan import FIELDS, MAX_PREFIX_SPLITS, plan_sizes
 from fleetwing.kernels.cuda.attention.tile_sizes import HALF_DTYPES, q_block_rows, suits_hopper_8bit
 from fleetwing.kernels.cuda.device_info import DeviceInfo
@@ -23,6 +24,8 @@ def attention_corrections(
 
     None becomes empty, since all but the last are longer than any chain of drafts.
     """
+    if gpu.invariant:
+        return invariant_plan.attention_corrections(plan, outcomes)
     sizes = plan_sizes(gpu, spec, layout.tokens, layout.max_entries, layout.plain)
     splits = plan[: FIELDS * sizes.kv_splits].reshape(-1, FIELDS)
     tokens, rows, _, ends, partials, first_partials, partial_counts, _ = splits.T
@@ -42,7 +45,7 @@ def shares_draft_keys(
 ) -> bool:
     """Compare the busiest SM's work. KV splits fill the GPU, and a few query blocks may not."""
     halves = spec.dtype in HALF_DTYPES
-    if spec.window or not (halves or suits_hopper_8bit(gpu, spec)):
+    if gpu.invariant or spec.window or not (halves or suits_hopper_8bit(gpu, spec)):
         return False
     tiled_cost, decode_cost = (TILED_KEY_COST, 1.0) if halves else KEY_COSTS_8BIT
     block_tokens = q_block_rows(gpu, spec) // (spec.heads // spec.kv_heads)

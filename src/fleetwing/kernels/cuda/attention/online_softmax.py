@@ -41,13 +41,14 @@ def online_softmax(
     DIM: tl.constexpr,
     BLOCK: tl.constexpr,
     AHEAD: tl.constexpr = False,
+    oldest: tl.tensor | None = None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Fold keys [first, end) into `state`: (acc [rows, dim], row_max [rows], row_sum [rows]).
 
     `q` is [rows, padded dim], and `slots` points to the request's slot for each position. `scales`
     holds an 8-bit cache's scale for each key and value. `last_key` is the last key that each row
     may see. None means no masking, and the range must then be whole blocks. AHEAD loads slots one
-    iteration early, for a loop that Triton does not pipeline.
+    iteration early, for a loop that Triton does not pipeline. Keys before `oldest` are not read.
     """
     acc, row_max, row_sum = state
     if AHEAD:
@@ -56,6 +57,8 @@ def online_softmax(
     for start in range(first, end, BLOCK):
         keys = start + tl.arange(0, BLOCK)
         valid = keys < end if last_key is not None else keys == keys
+        if oldest is not None:
+            valid &= keys >= oldest
         # The cache is indexed in entries of DIM numbers: a head's key, then its value.
         if AHEAD:
             own = prefetched

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fleetwing.core.cache import CacheSpec
+from fleetwing.kernels.cuda.attention import invariant_plan
 from fleetwing.kernels.cuda.attention.tile_sizes import (
     BYTE_DTYPES,
     fills_gpu,
@@ -103,6 +104,8 @@ def plan_sizes(
 
 
 def plan_attention(gpu: DeviceInfo, layout: Layout, spec: CacheSpec) -> np.ndarray:
+    if gpu.invariant:
+        return invariant_plan.plan_attention(gpu, layout, spec)
     sizes = plan_sizes(gpu, spec, layout.tokens, layout.max_entries, layout.plain)
     plan = np.zeros(sizes.size, np.int32)
     ends = layout.starts + 1

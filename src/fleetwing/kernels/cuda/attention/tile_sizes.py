@@ -61,3 +61,34 @@ def prefill_tile(gpu: DeviceInfo, rows: int, dim: int, itemsize: int) -> Tile:
     roomy = gpu.shared_bytes >= (rows + 7 * block) * dim * itemsize
     warps = 8 if rows * dim >= 16384 else 4
     return Tile(1, rows, block, warps, 5 if roomy else 3 if dim <= 256 else 1)
+
+
+def invariant_rows(spec: CacheSpec) -> int:
+    """The rows of a query block in batch-invariant attention."""
+    rows = (
+        32 if spec.dtype == "float32" or spec.head_dim > 256 else 64 if spec.head_dim > 128 else 128
+    )
+    return max(rows, power_of_two(spec.heads // spec.kv_heads))
+
+
+def invariant_tile(gpu: DeviceInfo, spec: CacheSpec, itemsize: int, decodes: int | None) -> Tile:
+    """The batch-invariant kernel's tile for a step's query blocks, or for up to `decodes` tokens.
+
+    A model's tiles must agree in `block`, and in how a row is spread over threads, since those
+    order its sums. So either each warp has 16 whole rows, or one tile serves for everything.
+    """
+    rows, dim = invariant_rows(spec), max(power_of_two(spec.head_dim), 16)
+    group = spec.heads // spec.kv_heads
+    if itemsize == 4 or dim > 128 or group > 64:
+        return prefill_tile(gpu, rows, dim, itemsize)
+    if spec.dtype in BYTE_DTYPES:  # For one warp, Triton would reorder the codes within an MMA.
+        rows = rows if decodes is None else 64
+        return Tile(1, rows, 64, rows // 16, 5)
+    if decodes is not None:
+        rows = 16 if group <= 16 and fills_gpu(decodes, spec.kv_heads) else 64
+    return Tile(1, rows, 32, rows // 16, 7 if rows == 64 else 5)
+
+
+def invariant_programs(gpu: DeviceInfo, tile: Tile) -> int:
+    """As many programs of the batch-invariant kernel as the GPU runs at once."""
+    return gpu.multiprocessors * min(8 // tile.warps, 4)

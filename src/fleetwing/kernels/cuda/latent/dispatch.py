@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,7 +10,8 @@ from fleetwing.kernels.cuda.attention.prefill import prefill_attention
 from fleetwing.kernels.cuda.attention.prefill_hopper import prefill_attention_hopper
 from fleetwing.kernels.cuda.attention.tile_sizes import HOPPER_PREFILL_TILES, prefill_tile
 from fleetwing.kernels.cuda.device_info import DeviceInfo, ceil_div
-from fleetwing.kernels.cuda.latent import tile_sizes
+from fleetwing.kernels.cuda.latent import invariant_plan, tile_sizes
+from fleetwing.kernels.cuda.latent import plan as usual_plan
 from fleetwing.kernels.cuda.latent.absorbed import absorbed_attention
 from fleetwing.kernels.cuda.latent.absorbed_hopper import absorbed_attention_hopper
 from fleetwing.kernels.cuda.latent.expanded import expand_latents, fold_round, pad_queries
@@ -22,11 +24,34 @@ from fleetwing.kernels.cuda.latent.plan import (
 )
 from fleetwing.kernels.cuda.latent.projections import merge_and_project, store_and_absorb
 from fleetwing.kernels.cuda.quant.formats import unpack
-from fleetwing.ops.latent_attention import LatentRows, LatentView, Rotation
+from fleetwing.ops.attention import Layout
+from fleetwing.ops.drafts import Corrections
+from fleetwing.ops.latent_attention import LatentRows, LatentShape, LatentView, Rotation
 from fleetwing.ops.norm import Norm
 
 STORED_TOKENS = 4  # For each program that writes the cache.
 FOLDING_GRID = 16, 16  # Programs for each query block, and query blocks at once.
+
+
+def plan_latent(
+    gpu: DeviceInfo, layout: Layout, shape: LatentShape, dtype: torch.dtype
+) -> np.ndarray:
+    if gpu.invariant:
+        return invariant_plan.plan_latent(gpu, layout, shape)
+    return usual_plan.plan_latent(gpu, layout, shape, dtype)
+
+
+def latent_corrections(
+    gpu: DeviceInfo,
+    plan: np.ndarray,
+    layout: Layout,
+    shape: LatentShape,
+    dtype: torch.dtype,
+    outcomes: int,
+) -> Corrections:
+    if gpu.invariant:
+        return invariant_plan.latent_corrections(gpu, plan, layout, shape, outcomes)
+    return usual_plan.latent_corrections(gpu, plan, layout, shape, dtype, outcomes)
 
 
 def attend_latent(
@@ -43,6 +68,11 @@ def attend_latent(
 ) -> Tensor:
     shape, count, up, scale = view.shape, len(q), up.contiguous(), scale / math.log(2)
     q, kv = (x if x.stride(1) == 1 else x.contiguous() for x in (q, kv))
+    if gpu.invariant:
+        out = q.new_empty(count, shape.heads, shape.value_dim)
+        batched = invariant_plan.plan_sizes(gpu, shape, count)
+        _attend_absorbed(gpu, q, kv, cache, view, rotation, norm, up, scale, picks, batched, out)
+        return out.flatten(1)
     sizes = plan_sizes(gpu, shape, q.dtype, count, view.layout.plain)
     rounds = rounds_to_launch(view.layout, sizes)
     width = tile_sizes.expanded_spec(shape, q.dtype).head_dim if sizes.rounds else shape.value_dim
@@ -65,7 +95,7 @@ def _attend_absorbed(
     up: Tensor,
     scale: float,
     picks: Tensor | None,
-    sizes: LatentPlanSizes,
+    sizes: LatentPlanSizes | invariant_plan.InvariantPlanSizes,
     out: Tensor,
 ) -> None:
     """Store every token's latent, and write the absorbed tokens' rows of `out`."""
@@ -73,7 +103,7 @@ def _attend_absorbed(
     count, records = len(q), view.plan[TOKENS_AT:]
     latents, scales, _, _ = unpack(gpu, cache.latents)
     absorbed = q.new_empty(count, heads, rank + rope_dim)
-    tile = tile_sizes.projection_tile(count, q.itemsize)
+    tile = tile_sizes.projection_tile(gpu, count, q.itemsize)
     programs = heads * (ceil_div(rank, tile.rows) + 1)
     parts = _parts(gpu, programs, ceil_div(count, tile.tokens))
     gpu.launch(
@@ -91,24 +121,25 @@ def _attend_absorbed(
     kernel, tile = absorbed_attention, tile_sizes.absorbed_tile(gpu, heads, q.itemsize)
     if tile_sizes.suits_hopper(gpu, view.shape, cache, q):
         kernel, tile = absorbed_attention_hopper, tile_sizes.hopper_tile(heads, scales is not None)
-    gpu.launch(
-        kernel,
-        (ceil_div(heads, tile.rows), sizes.lanes),
-        *(absorbed, latents, scales, cache.rope_keys, view.table, picks),
-        *(view.plan[sizes.lanes_at :], view.plan[sizes.splits_at :], partials, lse),
-        *(view.table.stride(0), scale, heads, rank, rope_dim, top_k, tile.rows, tile.block),
-        **tile.options,
-    )
-
-    tile = tile_sizes.merge_tile(q.itemsize)
-    programs = heads * ceil_div(value_dim, tile.rows)
-    gpu.launch(
-        merge_and_project,
-        (programs, _parts(gpu, programs, ceil_div(count, tile.tokens))),
-        *(partials, lse, up, out, records, heads, rank, nope_dim, value_dim, out.shape[2]),
-        *(tile.tokens, tile.rows, tile.block),
-        **tile.options,
-    )
+    merging = tile_sizes.merge_tile(q.itemsize)
+    programs = heads * ceil_div(value_dim, merging.rows)
+    parts = _parts(gpu, programs, ceil_div(count, merging.tokens))
+    for batch in sizes.batches:
+        gpu.launch(
+            kernel,
+            (ceil_div(heads, tile.rows), sizes.lanes),
+            *(absorbed, latents, scales, cache.rope_keys, view.table, picks),
+            *(view.plan[batch.lanes_at :], view.plan[batch.splits_at :], partials, lse),
+            *(view.table.stride(0), scale, heads, rank, rope_dim, top_k, tile.rows, tile.block),
+            **tile.options,
+        )
+        gpu.launch(
+            merge_and_project,
+            (programs, parts),
+            *(partials, lse, up, out, view.plan[batch.records_at :], heads, rank, nope_dim),
+            *(value_dim, out.shape[2], merging.tokens, merging.rows, merging.block, gpu.invariant),
+            **merging.options,
+        )
 
 
 def _parts(gpu: DeviceInfo, programs: int, blocks: int) -> int:

@@ -43,6 +43,14 @@ WORKSPACE_BYTES = 512 << 20
 WORKSPACE_TILES = range(32, 257)
 
 
+class Batch(NamedTuple):
+    """Where the plan lists some absorbed tokens, their lanes and their KV splits."""
+
+    records_at: int
+    lanes_at: int
+    splits_at: int
+
+
 class LatentPlanSizes(NamedTuple):
     """The sizes and offsets of a plan: absorbed tokens, lanes, KV splits, members, each round."""
 
@@ -56,6 +64,11 @@ class LatentPlanSizes(NamedTuple):
     members_at: int
     rounds_at: int
     round_size: int
+
+    @property
+    def batches(self) -> list[Batch]:
+        """All absorbed tokens are one batch."""
+        return [Batch(TOKENS_AT, self.lanes_at, self.splits_at)]
 
     def tiles_at(self, round: int) -> int:
         return self.rounds_at + round * self.round_size + 4
@@ -159,10 +172,10 @@ def _write_splits(
     end_key = np.minimum(first_key + share * SPLIT_KEYS, read[owner])
 
     plan[TOKENS_AT - 1] = len(tokens)
-    _write(plan, TOKENS_AT, tokens, rows, keys, np.cumsum(counts) - counts)
+    write_records(plan, TOKENS_AT, tokens, rows, keys, np.cumsum(counts) - counts)
     plan[TOKENS_AT + 4 * len(tokens) + 3] = len(owner)
-    _write(plan, sizes.lanes_at, np.searchsorted(lane, np.arange(sizes.lanes + 1)))
-    _write(plan, sizes.splits_at, owner, rows[owner], np.maximum(first_key, 0), end_key)
+    write_records(plan, sizes.lanes_at, np.searchsorted(lane, np.arange(sizes.lanes + 1)))
+    write_records(plan, sizes.splits_at, owner, rows[owner], np.maximum(first_key, 0), end_key)
 
 
 def _write_rounds(
@@ -182,20 +195,20 @@ def _write_rounds(
     places = first_keys + layout.starts[entry] + index * rows
     split = np.where(first_keys // capacity == places // capacity, -1, 0)
     if sizes.rounds > 1:  # A token is its own member, and has one partial.
-        _write(plan, sizes.members_at, *[np.arange(layout.tokens)] * 2)
+        write_records(plan, sizes.members_at, *[np.arange(layout.tokens)] * 2)
 
     for round in range(ceil_div(all_tiles.shape[1], sizes.workspace_tiles)):
         own = all_tiles[:, round * sizes.workspace_tiles :][:, : sizes.workspace_tiles]
         plan[sizes.tiles_at(round) - 1] = own.shape[1]
-        _write(plan, sizes.tiles_at(round), *own)
+        write_records(plan, sizes.tiles_at(round), *own)
         first, place = first_keys - round * capacity, places - round * capacity
         begin, end = np.maximum(first, 0), np.minimum(place + counts, capacity)
         longest_first = np.argsort(begin - end, kind="stable")[: np.count_nonzero(begin < end)]
         records = np.array([tokens, counts, counts * 0, begin, end, place, split, first < 0])
         plan[sizes.q_blocks_at(round) - 1] = len(longest_first)
-        _write(plan, sizes.q_blocks_at(round), *records[:, longest_first])
+        write_records(plan, sizes.q_blocks_at(round), *records[:, longest_first])
 
 
-def _write(plan: np.ndarray, at: int, *fields: np.ndarray) -> None:
+def write_records(plan: np.ndarray, at: int, *fields: np.ndarray) -> None:
     """Write records, given field by field."""
     plan[at : at + len(fields) * len(fields[0])] = np.array(fields).T.ravel()

@@ -107,6 +107,63 @@ def _own_partials(
 
 
 @triton.jit
+def _merge_as_attention(
+    partials: tl.tensor,
+    partial_lse: tl.tensor,
+    firsts: tl.tensor,
+    ends: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each token's weighted sum of its partials, and the sum of the weights.
+
+    This is attention whose scores are the LSEs of a token's own partials. So it runs on the tensor
+    cores, equally fast for one token with many partials and for many with one.
+    """
+    acc, row_max, row_sum = initial_state(firsts.shape[0], padded(RANK))
+    for block in range(first, end, BLOCK):
+        i = block + tl.arange(0, BLOCK)
+        offsets = i.to(tl.int64) * HEADS + head
+        values = load_rows(partials + offsets * RANK, i < end, RANK)
+        lse = tl.load(partial_lse + offsets, i < end, 0.0)
+        own = (firsts[:, None] <= i[None, :]) & (i[None, :] < ends[:, None])
+        scores = tl.where(own, lse[None, :], float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        shares = tl.exp2(scores - new_max[:, None]).to(values.dtype)
+        rescale = tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(shares.to(tl.float32), 1)
+        acc = tl.dot(shares, values, acc * rescale[:, None], input_precision="ieee")
+    return acc, row_sum
+
+
+@triton.jit
+def _merge_in_order(
+    partials: tl.tensor,
+    partial_lse: tl.tensor,
+    firsts: tl.tensor,
+    ends: tl.tensor,
+    head: tl.tensor,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The same, one partial at a time, so that it does not matter where a token's partials lie."""
+    acc, row_max, row_sum = initial_state(firsts.shape[0], padded(RANK))
+    for i in range(tl.max(ends - firsts)):
+        offsets, exists = (firsts + i).to(tl.int64) * HEADS + head, firsts + i < ends
+        values = load_rows(partials + offsets * RANK, exists, RANK).to(tl.float32)
+        lse = tl.load(partial_lse + offsets, exists, float("-inf"))
+        new_max = tl.maximum(row_max, lse)
+        share, rescale = tl.exp2(lse - new_max), tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, tl.fma(row_sum, rescale, share)
+        acc = tl.fma(values, share[:, None], acc * rescale[:, None])
+    return acc, row_sum
+
+
+@triton.jit
 def merge_and_project(
     partials: tl.tensor,
     partial_lse: tl.tensor,
@@ -121,13 +178,10 @@ def merge_and_project(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
+    INVARIANT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Merge the absorbed tokens' partials, and project them to `out`, [tokens, HEADS, OUT].
-
-    The merge is itself attention, whose scores are the LSEs of a token's own partials. So it runs
-    on the tensor cores, equally fast for one token with many partials and for many with one.
-    """
+    """Merge the absorbed tokens' partials, and project them to `out`, [tokens, HEADS, OUT]."""
     SLICES: tl.constexpr = (VALUE + COLUMNS - 1) // COLUMNS
     head, first_column = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * COLUMNS
     columns = first_column + tl.arange(0, COLUMNS)
@@ -138,19 +192,12 @@ def merge_and_project(
     )
     wait_for_inputs(PDL)
     for start in range(tl.program_id(1) * TOKENS, total, stride):
-        acc, row_max, row_sum = initial_state(TOKENS, padded(RANK))
-        for block in range(first, end, BLOCK):
-            i = block + tl.arange(0, BLOCK)
-            offsets = i.to(tl.int64) * HEADS + head
-            values = load_rows(partials + offsets * RANK, i < end, RANK)
-            lse = tl.load(partial_lse + offsets, i < end, 0.0)
-            own = (firsts[:, None] <= i[None, :]) & (i[None, :] < ends[:, None])
-            scores = tl.where(own, lse[None, :], float("-inf"))
-            new_max = tl.maximum(row_max, tl.max(scores, 1))
-            shares = tl.exp2(scores - new_max[:, None]).to(values.dtype)
-            rescale = tl.exp2(row_max - new_max)
-            row_max, row_sum = new_max, row_sum * rescale + tl.sum(shares.to(tl.float32), 1)
-            acc = tl.dot(shares, values, acc * rescale[:, None], input_precision="ieee")
+        if INVARIANT:
+            acc, row_sum = _merge_in_order(partials, partial_lse, firsts, ends, head, HEADS, RANK)
+        else:
+            acc, row_sum = _merge_as_attention(
+                partials, partial_lse, firsts, ends, first, end, head, HEADS, RANK, BLOCK
+            )
         valid = firsts < ends
         merged = (acc * (1 / tl.where(valid, row_sum, 1.0))[:, None]).to(weight.dtype)
         targets = out + (tokens.to(tl.int64) * HEADS + head) * OUT + first_column

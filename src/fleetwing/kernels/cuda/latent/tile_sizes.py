@@ -44,11 +44,11 @@ def lane_count(gpu: DeviceInfo, heads: int) -> int:
     return max(gpu.multiprocessors // ceil_div(heads, MAX_HEADS), 1)
 
 
-def projection_tile(tokens: int, itemsize: int) -> Tile:
+def projection_tile(gpu: DeviceInfo, tokens: int, itemsize: int) -> Tile:
     """The tile that absorbs the key projection into the queries. `rows` counts outputs."""
     if itemsize == 4:
         return Tile(16, 16, 0)
-    return Tile(16 if tokens <= 64 else 64, 64, 0)
+    return Tile(16 if tokens <= 64 and not gpu.invariant else 64, 64, 0)
 
 
 def merge_tile(itemsize: int) -> Tile:
