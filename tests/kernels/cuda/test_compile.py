@@ -56,7 +56,9 @@ def test_every_kernel_compiles_and_fits_shared_memory(tmp_path, capability):
     expected = set(KERNELS.split())
     if DeviceInfo(torch.device("cpu"), 1, 1, hopper=capability == 90).gluon:
         kinds = "decode_attention", "prefill_attention", "small_batch_gemm", "large_batch_gemm"
-        expected |= {f"{kind}_hopper" for kind in (*kinds, "block_fp8_gemm")} | {"widen_spans"}
+        expected |= {f"{kind}_hopper" for kind in (*kinds, "block_fp8_gemm", "grouped_experts")} | {
+            "widen_spans"
+        }
     assert set(compiled.split()) >= expected
 
 
