@@ -10,7 +10,8 @@ from fleetwing.kernels.cuda.device_info import DeviceInfo
 from fleetwing.ops.attention import Layout
 from fleetwing.ops.drafts import Corrections, advancing
 
-# Estimates, in the time that one SM of the decode kernel takes for a key.
+# In the time that one SM of the decode kernel takes for a key. They fit times on Hopper for 32
+# requests with three drafts each, at 640 and 1,000 keys.
 TILED_KEY_COST = 1.5  # A query block pays for all of its rows, though drafts fill few.
 Q_BLOCK_COST = 200  # Loading its queries, and writing and merging its partials.
 MIXED_STEP_COST = 1000  # One more launch in each layer, and a coarser bucket.
