@@ -144,6 +144,17 @@ def test_wide_heads_and_windows(gpu, random, dtype, heads):
     check(gpu, random, dtype, entries, shared, *LARGE[heads])
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter has no Hopper kernel")
+@pytest.mark.parametrize("dtype", [torch.bfloat16])
+def test_later_keys_may_outweigh_all_earlier_ones(gpu, random, dtype):
+    def spread(*shape, std=1.0):  # Scores then differ by far more than the softmax's SLACK.
+        return random(*shape, std=std**3)
+
+    entries = [(1100, 1), (1200, 1), (300, 900)]
+
+    check(gpu, spread, dtype, entries, [(1030, [0, 1])], *HEADS["grouped"])
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the interpreter")
 def test_attend_with_more_query_blocks_than_multiprocessors(gpu, random, dtype):
     entries = [(1100 + i, 1) for i in range(70)] + [(1500, 2100), (0, 777)]

@@ -178,7 +178,7 @@ def decode_attention_hopper(
     partial, first_partial = gl.load(kv_split + 4), gl.load(kv_split + 5)
     partial_count, split_count = gl.load(kv_split + 6), gl.load(kv_split + 7)
     head, slots = cache + kv_head * (2 * DIM), table + row.to(gl.int64) * table_width
-    if end > 0:
+    if (end > 0) & (beside == 0):  # With no wait to fill, a prefetch only delays the first copy.
         keys = first + gl.arange(0, BLOCK, gl.BlockedLayout([1], [32], [1], [0]))
         prefetch_keys(head + gl.load(slots + gl.minimum(keys, end - 1)).to(gl.int64) * SLOT, DIM)
     start_decode(end, beside, PDL)

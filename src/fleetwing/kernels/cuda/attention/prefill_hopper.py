@@ -1,8 +1,9 @@
 """Prefill attention for Hopper, in Gluon: the jobs of prefill.py, with warp specialization.
 
 A producer warpgroup gathers queries, keys and values into rings of shared memory, with cp.async
-because keys are scattered over slots. Two consumer warpgroups take 64 rows each, and compute one
-block's softmax while the tensor cores multiply the previous block's probabilities by its values.
+because keys are scattered over slots. Two consumer warpgroups take 64 rows each. Each finds a
+block's maxima while the tensor cores multiply its previous block's probabilities by the values, and
+takes the exponentials while they work for the other.
 
 For heads wider than 256, the accumulator does not fit a warpgroup's registers. Both consumers then
 take the same rows, and each takes half of the value columns (V_SPLITS = 2).
@@ -17,6 +18,13 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from fleetwing.kernels.cuda.attention import gather_8bit_hopper as gather_8bit
 from fleetwing.kernels.cuda.attention.online_softmax import LOG2_E
+from fleetwing.kernels.cuda.attention.softmax_hopper import (
+    exponentiate,
+    mask_and_max,
+    pack_pairs,
+    rescale_rows,
+    unpack_pairs,
+)
 from fleetwing.kernels.cuda.device_info import wait_for_inputs
 from fleetwing.kernels.cuda.gluon_names import thread_barrier
 
@@ -212,27 +220,11 @@ def _gather_8bit(
 
 
 @gluon.jit
-def _softmax(
-    scores: gl.tensor,
-    row_max: gl.tensor,
-    row_sum: gl.tensor,
-    last_key: gl.tensor | None,
-    SCALE: gl.constexpr,
-    WINDOW: gl.constexpr = 0,
-) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
-    """One online softmax step: returns (probabilities, rescale factor, row_max, row_sum).
-
-    `last_key` is the last key of the block that each row may see. None means no masking.
-    """
-    if last_key is not None:
-        keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
-        visible = keys <= last_key[:, None]
-        if WINDOW:
-            visible &= keys > last_key[:, None] - WINDOW
-        scores = gl.where(visible, scores, float("-inf"))
-    new_max = gl.maximum(row_max, gl.max(scores, 1) * SCALE)
-    probs, rescale = gl.exp2(scores * SCALE - new_max[:, None]), gl.exp2(row_max - new_max)
-    return probs, rescale, new_max, row_sum * rescale + gl.sum(probs, 1)
+def _key_range(work: "Work", wave: gl.tensor, KV_HEADS: gl.constexpr) -> "Any":
+    """The first key, end key and first position of this program's job in `wave`, if it has one."""
+    jobs, q_blocks, _ = work
+    q_block = q_blocks + gl.maximum(gl.minimum(_job(wave), jobs - 1), 0) // KV_HEADS * 8
+    return gl.load(q_block + 3), gl.load(q_block + 4), gl.load(q_block + 5)
 
 
 @gluon.jit
@@ -246,26 +238,29 @@ def _advance(
     zeros: gl.tensor,
     SCALE: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
-    """Compute Q @ K.T and the softmax of key block `use`, overlapped with the previous P @ V.
+    """Compute Q @ K.T and the softmax of key block `use`, and the previous block's P @ V.
 
-    `state` is (acc, the previous block's probabilities, row_max, row_sum), and `earlier` is that
-    block's copy number in the ring of values.
+    `state` is (acc, the previous block's packed probabilities, row_max, row_sums), and `earlier` is
+    that block's copy number in the ring of values.
     """
-    acc, probs, row_max, row_sum = state
+    acc, pairs, row_max, row_sums = state
     _, k_ring, v_ring = rings
+    probs = unpack_pairs(pairs, queries.dtype, acc)
     k = _acquire(k_ring, use).permute((1, 0))
     scoring = hopper.warpgroup_mma(queries, k, zeros, use_acc=False, is_async=True)
     adding = hopper.warpgroup_mma(probs, _acquire(v_ring, earlier), acc, is_async=True)
     scores = hopper.warpgroup_mma_wait(1, deps=[scoring])
     _release(k_ring, use)
-    new_probs, rescale, row_max, row_sum = _softmax(scores, row_max, row_sum, last_key, SCALE)
+    scores, new_max = mask_and_max(scores, row_max, last_key, SCALE)
     # This wait is already over, but its branch stops ptxas from hoisting the MMA wait below above
-    # the softmax.
+    # the search for the maximum.
     _acquire(v_ring, earlier)
     acc, probs = hopper.warpgroup_mma_wait(0, deps=[adding, probs])
     _release(v_ring, earlier)
-    acc *= gl.convert_layout(rescale, gl.SliceLayout(1, acc.type.layout))[:, None]
-    return acc, gl.convert_layout(new_probs.to(probs.dtype), probs.type.layout), row_max, row_sum
+    new_probs, sums = exponentiate(scores, new_max, SCALE)
+    rescale = gl.exp2(row_max - new_max)
+    sums += row_sums * gl.convert_layout(rescale, gl.SliceLayout(1, sums.type.layout))[:, None]
+    return rescale_rows(acc, rescale), pack_pairs(new_probs, queries.dtype), new_max, sums
 
 
 @gluon.jit
@@ -292,7 +287,6 @@ def _compute(
     BAND: gl.constexpr = HALF // V_SPLITS  # This warpgroup's query rows.
     score_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
     out_layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
-    probs_layout: gl.constexpr = gl.DotOperandLayout(0, out_layout, 2)
     by_row: gl.constexpr = gl.SliceLayout(1, score_layout)
     by_out_row: gl.constexpr = gl.SliceLayout(1, out_layout)
     q_ring, k_ring, v_ring = rings
@@ -300,11 +294,11 @@ def _compute(
     out, partials, partial_lse = results
     sinks, gate = extras
     zeros = gl.zeros([ROWS, BLOCK], gl.float32, score_layout)
-    use = 0
+    use, following = 0, _key_range(work, 0, KV_HEADS)
     for wave in range(_waves(jobs)):
         job = _job(wave)
         q_block, kv_head = q_blocks + job // KV_HEADS * 8, job % KV_HEADS
-        first, end, position = gl.load(q_block + 3), gl.load(q_block + 4), gl.load(q_block + 5)
+        first, end, position = following
         rows = BAND * ROWS + gl.arange(0, ROWS, by_row)
         last_key = gl.minimum(position + rows // GROUP, end - 1) - first
         blocks = gl.cdiv(end - first, BLOCK)
@@ -316,26 +310,27 @@ def _compute(
         )
         _release(k_ring, use)
         lowest = gl.full([ROWS], -1e30, gl.float32, by_row)
-        nothing = gl.zeros_like(lowest)
-        probs, _, row_max, row_sum = _softmax(scores, lowest, nothing, last_key, SCALE, WINDOW)
-        probs = gl.convert_layout(probs.to(out.dtype.element_ty), probs_layout)
-        state = gl.zeros([ROWS, WIDTH], gl.float32, out_layout), probs, row_max, row_sum
+        scores, row_max = mask_and_max(scores, lowest, last_key, SCALE, WINDOW)
+        probs, row_sums = exponentiate(scores, row_max, SCALE)
+        pairs = pack_pairs(probs, queries.dtype)
+        state = gl.zeros([ROWS, WIDTH], gl.float32, out_layout), pairs, row_max, row_sums
         for block in range(1, whole_blocks):
             earlier = V_SPLITS * (use + block - 1) + V_SPLIT
             state = _advance(state, queries, rings, use + block, earlier, None, zeros, SCALE)
+        # The last blocks hide the latency of these loads.
+        following = _key_range(work, wave + 1, KV_HEADS)
+        offset, count, split = gl.load(q_block), gl.load(q_block + 1), gl.load(q_block + 6)
         for block in range(whole_blocks, blocks):
             earlier, edge = V_SPLITS * (use + block - 1) + V_SPLIT, last_key - block * BLOCK
             state = _advance(state, queries, rings, use + block, earlier, edge, zeros, SCALE)
         use += blocks
-        offset, count, split = gl.load(q_block), gl.load(q_block + 1), gl.load(q_block + 6)
-        acc = hopper.warpgroup_mma(
-            state[1], _acquire(v_ring, V_SPLITS * (use - 1) + V_SPLIT), state[0]
-        )
+        last = unpack_pairs(state[1], queries.dtype, state[0])
+        acc = hopper.warpgroup_mma(last, _acquire(v_ring, V_SPLITS * (use - 1) + V_SPLIT), state[0])
         _release(v_ring, V_SPLITS * (use - 1) + V_SPLIT)
 
         row_max, row_sum = (
             gl.convert_layout(state[2], by_out_row),
-            gl.convert_layout(state[3], by_out_row),
+            gl.convert_layout(gl.sum(state[3], 1), by_out_row),
         )
         if SINKS:  # A partial gets its sink when it is merged.
             in_group = (BAND * ROWS + gl.arange(0, ROWS, by_out_row)) % GROUP
