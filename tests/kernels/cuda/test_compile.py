@@ -34,6 +34,8 @@ KERNELS = """_apply_masks combine_pairs _dequantize_rows _small_batch_gemm _gate
 _lookup _gemv moe_gemv_down moe_gemv_up _gumbel_argmax_chunks _rms_norm _rope_and_store _route
 _scatter _pick_token sort_pairs _take_rows decode_attention prefill_attention _lora_shrink
 _lora_expand merge_members"""
+HOPPER_KERNELS = """decode_attention prefill_attention attend_earlier_keys store_and_merge gemv
+small_batch_gemm large_batch_gemm block_fp8_gemm grouped_experts"""
 
 
 def without_gpu(script, capability, folder, options):
@@ -55,10 +57,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(tmp_path, capability):
 
     expected = set(KERNELS.split())
     if DeviceInfo(torch.device("cpu"), 1, 1, hopper=capability == 90).gluon:
-        kinds = "decode_attention", "prefill_attention", "small_batch_gemm", "large_batch_gemm"
-        expected |= {f"{kind}_hopper" for kind in (*kinds, "block_fp8_gemm", "grouped_experts")} | {
-            "widen_spans"
-        }
+        expected |= {f"{kind}_hopper" for kind in HOPPER_KERNELS.split()} | {"widen_spans"}
     assert set(compiled.split()) >= expected
 
 

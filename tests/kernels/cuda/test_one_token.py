@@ -6,8 +6,8 @@ import torch
 from fleetwing.core.cache import CacheSpec
 from fleetwing.core.step import StepPlan
 from fleetwing.kernels.cuda import bind_kernels
-from fleetwing.kernels.cuda.attention.qkv import can_fuse
 from fleetwing.kernels.cuda.gemm.gemv_hopper import small_gemv_tile
+from fleetwing.kernels.cuda.qkv_attention import can_fuse
 from fleetwing.ops.attention import CacheView
 from fleetwing.ops.norm import Norm
 from fleetwing.ops.op import REFERENCES

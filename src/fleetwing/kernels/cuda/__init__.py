@@ -24,7 +24,6 @@ from fleetwing.kernels.cuda import (
 from fleetwing.kernels.cuda.attention.dispatch import attend, attend_gated, attend_or_sink
 from fleetwing.kernels.cuda.attention.drafts import attention_corrections, shares_draft_keys
 from fleetwing.kernels.cuda.attention.plan import plan_attention
-from fleetwing.kernels.cuda.attention.qkv import attend_qkv
 from fleetwing.kernels.cuda.device_info import DeviceInfo
 from fleetwing.kernels.cuda.gdn.dispatch import gated_delta
 from fleetwing.kernels.cuda.gdn.plan import find_state_sources, plan_recurrence, plan_runs
@@ -44,6 +43,7 @@ from fleetwing.kernels.cuda.moe.dispatch import (
 )
 from fleetwing.kernels.cuda.moe.grouped_routing import route_grouped
 from fleetwing.kernels.cuda.moe.routing import add_gated, route, route_and_weigh
+from fleetwing.kernels.cuda.qkv_attention import attend_qkv
 from fleetwing.ops.op import Kernels
 
 OP_KERNELS = (

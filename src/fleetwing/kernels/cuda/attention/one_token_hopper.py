@@ -295,7 +295,7 @@ def attend_one_token(
     positions: Tensor,
     params: AttentionParams,
 ) -> Tensor:
-    """Launch both kernels. qkv.py says which layers they can run."""
+    """Launch both kernels. qkv_attention.py says which layers they can run."""
     rope, q_norm, k_norm, kind, scale, softcap, sinks = params
     spec, splits = view.spec, plan_sizes(gpu, view.spec, 1, 1, True).kv_splits
     heads, dim, group = spec.heads, spec.head_dim, spec.heads // spec.kv_heads
