@@ -18,6 +18,7 @@ from tests.adapters.tuned import Tuned
 from tests.models.vision_models import VisionOracle
 from tests.pooling import models as pooling
 from tests.thread_ranks import engine_on_threads
+from tests.traffic import bits, in_traffic
 
 TRIALS = int(os.environ.get("FLEETWING_TEST_TRIALS", "2"))
 LENGTH = 128
@@ -97,19 +98,6 @@ def random_requests(rng, adapters):
         shared, count = (0, 60) if index % 3 else (rng.choice([70, 100]), 8)
         adapter = adapters[index % len(adapters)]
         yield tiny.request(common[:shared] + own, count, sampling=sampling, adapter=adapter)
-
-
-def in_traffic(rng, engine, requests):
-    waiting, results = rng.sample(requests, len(requests)), {r.id: tiny.Result() for r in requests}
-    while waiting or engine.busy:
-        while waiting and rng.random() < 0.8:
-            engine.add(waiting.pop())
-        tiny.collect(engine.step(), results)
-    return list(results.values())
-
-
-def bits(results):
-    return [(result.tokens, result.logprobs) for result in results]
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -70,14 +70,33 @@ def apply_masks(logits: Tensor, index: Tensor, masks: Tensor) -> None:
 
 
 @op
+def log_softmax(logits: Tensor) -> Tensor:
+    """Each row's logprobs."""
+    return logits.log_softmax(-1)
+
+
+@op
 def logprobs(logits: Tensor, token_ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The logprobs of `token_ids`, [rows], and of each row's `count` likeliest tokens.
 
     Returns two [rows, 1 + count] tensors: the given token's logprob followed by the top logprobs,
     and, in int32, its rank (from 1) followed by the top ids.
     """
-    rows = logits.log_softmax(-1)
-    own = rows.gather(1, token_ids.long()[:, None])
-    best = rows.topk(count)
-    ranks = (rows > own).sum(1, keepdim=True, dtype=torch.int32) + 1
-    return torch.cat([own, best.values], 1), torch.cat([ranks, best.indices.int()], 1)
+    rows = log_softmax(logits)
+    return _reported(rows, token_ids, rows.topk(count).indices)
+
+
+def ordered_logprobs(logits: Tensor, token_ids: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`logprobs`, with the lower id first among equals. `topk` would order them by `count`."""
+    rows, best = log_softmax(logits), token_ids.new_empty(len(logits), 0, dtype=torch.int64)
+    if count:  # No logprob is positive, and the bits of a magnitude rise with it.
+        keys = rows.abs().view(torch.int32).long().bitwise_left_shift_(32)
+        keys |= torch.arange(rows.shape[1], device=rows.device)
+        best = keys.topk(count, largest=False).indices
+    return _reported(rows, token_ids, best)
+
+
+def _reported(rows: Tensor, token_ids: Tensor, best: Tensor) -> tuple[Tensor, Tensor]:
+    values = rows.gather(1, torch.cat([token_ids.long()[:, None], best], 1))
+    ranks = (rows > values[:, :1]).sum(1, keepdim=True, dtype=torch.int32) + 1
+    return values, torch.cat([ranks, best.int()], 1)

@@ -86,6 +86,14 @@ class CudaPlatform(Platform):
             free = min(max(free, spare), total)
         return free, total
 
+    def batch_variance(self) -> str | None:
+        if not self.gpu.gluon:
+            return "the GPU's batch-invariant kernels need Hopper and Triton 3.6"
+        return None if self.gpu.invariant else "the GPU's fastest kernels depend on the batch"
+
+    def use_invariant_kernels(self) -> None:
+        self.gpu.invariant = True
+
     def copier(self) -> Copier:
         return SideStream(self.device)
 

@@ -26,7 +26,9 @@ def apply_sampling(
     if any(s.top_k or s.top_p < 1 for s in settings):
         ordered = logits.sort(descending=True).values
         kth = ordered.gather(1, top_k.long().clamp(max=vocab) - 1)
-        mass = ordered.double().masked_fill_(ordered < kth, -torch.inf).exp_().cumsum_(1)
-        last = ordered.gather(1, (mass < top_p * mass[:, -1:]).sum(1, keepdim=True))
+        # In fixed point, since the order of a GPU's cumulative sum depends on the count of rows.
+        mass = ordered.masked_fill(ordered < kth, -torch.inf).exp_().mul_(2**42).long().cumsum_(1)
+        enough = (top_p * mass[:, -1:].double()).long()
+        last = ordered.gather(1, (mass[:, :-1] < enough).sum(1, keepdim=True))
         floor = floor.maximum(torch.where(top_p < 1, last, kth))
     logits.masked_fill_(logits < floor.minimum(logits.gather(1, drawn.long()[:, None])), -torch.inf)

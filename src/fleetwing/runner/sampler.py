@@ -10,7 +10,14 @@ from torch import Tensor
 from fleetwing.core.output import TokenLogprobs
 from fleetwing.core.request import Request
 from fleetwing.core.step import FAULT, RULED_OUT, Masks, StepPlan
-from fleetwing.ops.logits import add_bias, apply_masks, ban_sequences, logprobs, penalize
+from fleetwing.ops.logits import (
+    add_bias,
+    apply_masks,
+    ban_sequences,
+    log_softmax,
+    logprobs,
+    penalize,
+)
 from fleetwing.ops.sampling import sample
 from fleetwing.platforms import Platform
 from fleetwing.runner.bans import BanTensors
@@ -139,7 +146,7 @@ class Sampler:
         for chunk in _chunks(index):
             width = max(len(labels[i]) for i in chunk)
             ids = [labels[i] + (0,) * (width - len(labels[i])) for i in chunk]
-            rows = logits[self._upload(chunk, np.int32)].log_softmax(-1)
+            rows = log_softmax(logits[self._upload(chunk, np.int32)])
             values = rows.gather(1, self._upload(ids, np.int64))  # [rows, width]
             ranks = torch.stack([(rows > own[:, None]).sum(1) + 1 for own in values.T], 1)
             parts.append((self._platform.download(values), self._platform.download(ranks)))

@@ -14,6 +14,7 @@ from fleetwing.layers.caches import CachePool, layer_cache
 from fleetwing.models.draft_heads.dflash import DFlashHead
 from fleetwing.models.draft_heads.eagle3 import Eagle3Head
 from fleetwing.models.model import Model
+from fleetwing.ops.logits import log_softmax
 from fleetwing.ops.op import using
 from fleetwing.platforms import Platform
 from fleetwing.runner.block_draft_runner import BlockDraftRunner
@@ -136,6 +137,7 @@ class Workspace:
                 model.warm_up_images(min(tokens, longest))
             words = -(-model.vocab_size // 32)
             self.graphs.sampler.mask(Masks([0], np.full((1, words), -1, np.int32)))
+            log_softmax(self.graphs.sampler.logits[:1])
             for tensor in (table.tokens, table.settings):
                 table.write(tensor, [(table.padding_row, 0, np.zeros(1, np.int32))])
 

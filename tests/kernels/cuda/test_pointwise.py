@@ -72,6 +72,16 @@ def test_scatter_and_lookup(gpu):
     assert torch.equal(bind_kernels(gpu)["lookup"](table, rows, columns), places + 1)
 
 
+def test_log_softmax_is_the_same_at_any_alignment(gpu):
+    logits = 4 * torch.randn(1, 9001, device=gpu.device).repeat(3, 1)
+    logits[:, 100:5000] = -torch.inf
+
+    got = bind_kernels(gpu)["log_softmax"](logits)
+
+    torch.testing.assert_close(got, logits.double().log_softmax(-1).float())
+    assert torch.equal(got[0], got[1]) and torch.equal(got[0], got[2])
+
+
 def test_apply_masks(gpu):
     masks = torch.randint(-(2**31), 2**31, (2, 157), dtype=torch.int32, device=gpu.device)
     args = torch.randn(3, 5001, device=gpu.device), integers(gpu, [2, 0]), masks

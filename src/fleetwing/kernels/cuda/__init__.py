@@ -86,6 +86,8 @@ OP_KERNELS = (
     latent_corrections,
     linear,
     logits.apply_masks,
+    logits.log_softmax,
+    logits.logprobs,
     add_lora,
     own_logits,
     norm.rms_norm,

@@ -371,6 +371,7 @@ CASES: dict[str, Callable[[CaseInputs], Call]] = {
     ),
     "linear": _linear,
     "local_experts": partial(_experts, op=experts.local_experts),
+    "log_softmax": lambda inputs: partial(logits.log_softmax, inputs.logits()),
     "logprobs": lambda inputs: partial(logits.logprobs, inputs.logits(), inputs.picks(VOCAB), 5),
     "lookup": lambda inputs: partial(
         table.lookup, _grid(inputs), inputs.picks(CONTEXT), inputs.picks(CONTEXT)
