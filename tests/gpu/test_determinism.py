@@ -68,6 +68,7 @@ MODELS = {
     "latent": (cut("glm4_moe_lite", test_latent_widths.MODELS, test_latent_widths.CUT), {}),
     "sparse": (cut("deepseek_v32", test_latent_widths.MODELS, test_latent_widths.CUT), {}),
     "trained": (None, {}),
+    "float32": (None, {"dtype": "float32"}),
 }
 
 

@@ -43,6 +43,9 @@ class CompilingPlatform(Platform):
             )
         )
 
+    batch_variance = CudaPlatform.batch_variance
+    use_invariant_kernels = CudaPlatform.use_invariant_kernels
+
     def describe(self):
         return "no device"
 

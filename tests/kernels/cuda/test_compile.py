@@ -66,6 +66,8 @@ def test_every_kernel_compiles_and_fits_shared_memory(tmp_path, capability):
 def test_no_request_needs_a_kernel_that_start_up_left_out(tmp_path, model_type):
     few = {"max_num_seqs": 3, "max_num_batched_tokens": 100, "max_model_len": 1024}
     options = [few, few | {"enable_lora": True, "kv_cache_dtype": "fp8"}]
+    if model_type != "gemma3" and DeviceInfo(torch.device("cpu"), 1, 1, hopper=True).gluon:
+        options.append(few | {"deterministic": True})
     if model_type == "qwen3_moe":
         (tmp_path / "config.json").write_text(json.dumps(CONFIG))
         options.append({"max_model_len": 16384})
