@@ -83,6 +83,40 @@ def test_a_wrong_op_and_a_missing_one_are_found(installed):
     assert {v.op for v in check_ops(platform) if not v.ok} == {"scaled", "experts"}
 
 
+def install(folder, monkeypatch, name, source):
+    (folder / f"{name}.py").write_text(source)
+    (info := folder / f"{name}-1.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[fleetwing.platforms]\n{name} = {name}:Chip\n")
+    monkeypatch.syspath_prepend(folder)
+
+
+HEIR = """
+from fleetwing.kernels.cuda import bind_kernels
+from fleetwing.platforms.cpu import CpuPlatform
+
+class Chip(CpuPlatform):
+    def __init__(self, device):
+        super().__init__("cpu")
+        attend, self.calls = self.ops["attend"], []
+        self.ops = {**self.ops, "attend_qkv": bind_kernels(None)["attend_qkv"]}
+        self.ops["attend"] = lambda *args: self.calls.append(1) or attend(*args)
+"""
+
+
+def test_a_subclass_keeps_its_own_attention_and_inherits_no_promise(
+    tiny_llama, tmp_path, monkeypatch
+):
+    install(tmp_path, monkeypatch, "heir", HEIR)
+    engine = tiny_llama.engine(device="heir")
+
+    tiny_llama.check(engine, PROMPTS[:1], 2)
+
+    assert engine.executor.runner.platform.calls
+    with pytest.raises(ConfigError, match="does not declare its attend batch-invariant"):
+        tiny_llama.engine(device="heir", deterministic=True)
+
+
 def test_every_op_has_a_case():
     assert CASES.keys() == references().keys()
     for case in CASES.values():
@@ -108,11 +142,7 @@ def test_every_op_has_a_case():
     ],
 )
 def test_a_broken_plugin_is_named(installed, tmp_path, monkeypatch, name, source, complaint):
-    (tmp_path / f"{name}.py").write_text(source)
-    (info := tmp_path / f"{name}-1.dist-info").mkdir()
-    (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
-    (info / "entry_points.txt").write_text(f"[fleetwing.platforms]\n{name} = {name}:Chip\n")
-    monkeypatch.syspath_prepend(tmp_path)
+    install(tmp_path, monkeypatch, name, source)
 
     with pytest.raises(ConfigError, match=f"plugin for {name}.*{complaint}"):
         load_platform(name)

@@ -104,14 +104,17 @@ class LatentAttention(Mixer):
         self.from_hidden = FusedLinears(weights, hidden, first)
         self.q_norm = make_norm(weights, f"{name}.q_a_layernorm", spec.q_rank, spec.norm)
         self.from_q_latent = FusedLinears(weights, spec.q_rank, second)
+        # Elsewhere a fused norm rounds differently, so that a token would depend on its batch.
+        plain = weights.quantization is None and not weights.enable_lora
+        self.fuses_q_norm = plain and weights.device.type != "cpu"
 
     def forward(self, x: Tensor, norm: Norm | None, batch: Batch, layer: int) -> Tensor:
         """[tokens, hidden] -> [tokens, heads * value_dim]."""
         spec, (cache, view) = self.spec, batch.caches[layer]
         q, kv, *index_inputs = self.from_hidden(x, norm)
         if self.from_q_latent is not None:
-            # The latents are strided. A CPU's linear would copy them, and its norm does not.
-            fused = q.device.type != "cpu"
+            # Several tokens' latents are strided, and the norm spares the GEMM a copy of them.
+            fused = len(q) == 1 and self.fuses_q_norm
             normed = (q, self.q_norm) if fused else (rms_norm(q, self.q_norm), None)
             q, *index_q = self.from_q_latent(*normed)
         if spec.indexer:

@@ -27,6 +27,12 @@ def op(reference: Callable[P, R]) -> Callable[P, R]:
     return dispatch
 
 
+def is_built_in(function: Callable[..., Any]) -> bool:
+    """Whether a kernel or a method is Fleetwing's own, and not a plugin's."""
+    module = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return module.partition(".")[0] == "fleetwing"
+
+
 @contextmanager
 def using(kernels: Kernels) -> Iterator[None]:
     """Activate these kernels in this thread only, so that two platforms can coexist."""

@@ -4,6 +4,7 @@ from importlib.metadata import entry_points
 
 from fleetwing.core.errors import ConfigError, FleetwingError
 from fleetwing.ops.catalog import references
+from fleetwing.ops.op import is_built_in
 from fleetwing.platforms.platform import Platform
 
 GROUP = "fleetwing.platforms"
@@ -16,6 +17,11 @@ PLAN_READERS = (
     ("plan_recurrence", "gated_delta"),
     ("plan_runs", "causal_conv"),
     ("plan_runs", "selective_scan"),
+)
+# CUDA's `attend_qkv` does the work of these ops itself, and would bypass a subclass's own.
+WITHIN_ATTEND_QKV = (
+    *("rope_and_store", "prepare_heads", "plan_attention"),
+    *("attend", "attend_gated", "attend_or_sink"),
 )
 
 
@@ -59,4 +65,8 @@ def load_plugin(device: str, built_in: list[str]) -> Platform:
                 f"{plugin} replaces {plan} but not {reader}, whose reference would misread it.",
                 fix=REPAIR,
             )
+    ops = platform.ops
+    inherited = {name for name, kernel in ops.items() if is_built_in(kernel)}
+    if "attend_qkv" in inherited and not inherited.issuperset(WITHIN_ATTEND_QKV):
+        platform.ops = {name: kernel for name, kernel in ops.items() if name != "attend_qkv"}
     return platform

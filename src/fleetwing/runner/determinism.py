@@ -6,6 +6,7 @@ from collections.abc import Callable
 from fleetwing.core.errors import ConfigError
 from fleetwing.layers.mesh import Mesh
 from fleetwing.models.model import Model
+from fleetwing.ops.op import is_built_in
 from fleetwing.platforms import Platform
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,9 @@ def settle_deterministic(
 def _obstacle(platform: Platform, mesh: Mesh, impl: str) -> str | None:
     if obstacle := platform.batch_variance():
         return obstacle
+    own = sorted(name for name, kernel in platform.ops.items() if not is_built_in(kernel))
+    if own and is_built_in(platform.batch_variance):
+        return f"the {platform.name} platform does not declare its {own[0]} batch-invariant"
     if impl != "native":
         return "the model runs on Transformers' code, whose sums depend on the batch"
     if mesh.replicas > 1:

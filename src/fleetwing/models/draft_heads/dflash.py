@@ -15,6 +15,7 @@ from fleetwing.models.decoder import Decoder
 from fleetwing.models.decoder_layer import DecoderLayer
 from fleetwing.models.draft_heads.head import DraftHead
 from fleetwing.models.draft_heads.spec import HeadSpec
+from fleetwing.ops.norm import rms_norm
 from fleetwing.ops.pointwise import scaled
 from fleetwing.ops.quantized import Rows
 from fleetwing.ops.rope import rope_and_store
@@ -59,8 +60,10 @@ class DFlashHead(DraftHead):
         self, aux_states: Tensor, caches: Sequence[Rows], slots: Tensor, positions: Tensor
     ) -> None:
         """Write each layer's keys and values for the tokens that the target has just computed."""
+        # Apart from the linears, also so that `slots` is written before an early kernel reads it.
+        normed = rms_norm(aux_states, self.hidden_norm)
         for layer, cache in zip(self._attentions, caches, strict=True):
-            qkv = layer.qkv(aux_states, norm=self.hidden_norm)
+            qkv = layer.qkv(normed)
             rope_and_store(qkv, cache, slots, positions, layer.rope, layer.q_norm, layer.k_norm)
 
     def forward(self, batch: Batch) -> Tensor:

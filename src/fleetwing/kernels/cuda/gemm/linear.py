@@ -166,8 +166,10 @@ def linear(
 ) -> Tensor:
     if norm is None or x.stride(1) != 1:  # The norm's kernel takes strided rows.
         x = x.contiguous()
-    if gpu.invariant and x.data_ptr() % 16:  # One row of a slice, which only GEMV could read.
-        x = x.clone()
+    if (
+        gpu.invariant and len(x) == 1
+    ):  # Only GEMV reads a row of a slice at any alignment or stride.
+        x = (x[0].clone() if x.data_ptr() % 16 else x[0])[None]
     if small := small_gemv_tile(gpu, x, weight, norm, gate is not None):
         return launch_small_gemv(gpu, small, x, weight, bias, norm, gate, residual, out)
     choose = invariant_tile if gpu.invariant else choose_tile

@@ -244,5 +244,6 @@ def _grouped_experts(
             *(gemm.stack.shape[2], source.shape[1], outputs, target.shape[1]),
             *(gemm.gate, gemm.squared, spread, tokens, tile.rows, tile.block, tile.warps),
             **tile.options,
+            enable_fp_fusion=not gpu.invariant,
         )
     return results
