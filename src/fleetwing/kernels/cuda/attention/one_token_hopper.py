@@ -180,13 +180,29 @@ def attend_earlier_keys_hopper(
             gl.zeros([BLOCK, ROWS], gl.float32, MMA),
         )
         state = _fold_block(state, queries, k, values, end - first, SCALE, SOFTCAP)
-        for start in range(first + BLOCK, end, BLOCK):
+        if DIM > 64:
+            for start in range(first + BLOCK, end, BLOCK):
+                k = _load_heads(head, k_slots, SLOT, DIM)
+                v = _load_heads(head + DIM, v_slots, SLOT, DIM)
+                k_slots = _load_slots(slots, start + BLOCK, end, KEYS)
+                v_slots = _load_slots(slots, start + BLOCK, end, LOADING)
+                values.store(v)
+                state = _fold_block(state, queries, k, values, end - start, SCALE, SOFTCAP)
+        elif first + BLOCK < end:
+            # Blocks of small heads keep memory busy only if each is loaded during the last. For
+            # larger heads, the registers that this takes would slow short contexts down.
             k = _load_heads(head, k_slots, SLOT, DIM)
             v = _load_heads(head + DIM, v_slots, SLOT, DIM)
-            k_slots = _load_slots(slots, start + BLOCK, end, KEYS)
-            v_slots = _load_slots(slots, start + BLOCK, end, LOADING)
-            values.store(v)
-            state = _fold_block(state, queries, k, values, end - start, SCALE, SOFTCAP)
+            k_slots = _load_slots(slots, first + 2 * BLOCK, end, KEYS)
+            v_slots = _load_slots(slots, first + 2 * BLOCK, end, LOADING)
+            for start in range(first + BLOCK, end, BLOCK):
+                values.store(v)
+                current = k
+                k = _load_heads(head, k_slots, SLOT, DIM)
+                v = _load_heads(head + DIM, v_slots, SLOT, DIM)
+                k_slots = _load_slots(slots, start + 2 * BLOCK, end, KEYS)
+                v_slots = _load_slots(slots, start + 2 * BLOCK, end, LOADING)
+                state = _fold_block(state, queries, current, values, end - start, SCALE, SOFTCAP)
 
         acc, maxima, sums = state
         r = gl.arange(0, ROWS, gl.SliceLayout(0, MMA))[None, :]
