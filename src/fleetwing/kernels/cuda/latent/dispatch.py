@@ -95,7 +95,7 @@ def _attend_absorbed(
     up: Tensor,
     scale: float,
     picks: Tensor | None,
-    sizes: LatentPlanSizes | invariant_plan.InvariantPlanSizes,
+    sizes: LatentPlanSizes | invariant_plan.InvariantLatentSizes,
     out: Tensor,
 ) -> None:
     """Store every token's latent, and write the absorbed tokens' rows of `out`."""

@@ -12,7 +12,7 @@ import numpy as np
 from fleetwing.core.config.speculation import MAX_DRAFTS
 from fleetwing.kernels.cuda.attention.plan import repeat_indices
 from fleetwing.kernels.cuda.device_info import DeviceInfo, ceil_div
-from fleetwing.kernels.cuda.latent.plan import SPLIT_KEYS, TOKENS_AT, Batch, write_records
+from fleetwing.kernels.cuda.latent.plan import SPLIT_KEYS, TOKENS_AT, AbsorbedBatch, write_records
 from fleetwing.kernels.cuda.latent.tile_sizes import lane_count
 from fleetwing.ops.attention import Layout
 from fleetwing.ops.drafts import Corrections
@@ -23,14 +23,14 @@ MAX_SPLITS = 16  # Of one token.
 FEWEST_KEYS = 512  # Of any split but a token's last.
 
 
-class InvariantPlanSizes(NamedTuple):
+class InvariantLatentSizes(NamedTuple):
     lanes: int
     partials: int  # Of one batch.
-    batches: list[Batch]
+    batches: list[AbsorbedBatch]
     size: int
 
 
-def plan_sizes(gpu: DeviceInfo, shape: LatentShape, tokens: int) -> InvariantPlanSizes:
+def plan_sizes(gpu: DeviceInfo, shape: LatentShape, tokens: int) -> InvariantLatentSizes:
     """Size a plan from the step's shape alone, so that one CUDA graph serves all such steps."""
     lanes, each = lane_count(gpu, shape.heads), min(tokens, BATCH_TOKENS)
     partials = each * min(ceil_div(shape.top_k, FEWEST_KEYS) or MAX_SPLITS, MAX_SPLITS)
@@ -38,9 +38,9 @@ def plan_sizes(gpu: DeviceInfo, shape: LatentShape, tokens: int) -> InvariantPla
     for _ in range(0, tokens, each):
         lanes_at = at + 4 * (each + 2)
         splits_at = lanes_at + 4 * ceil_div(lanes + 1, 4)
-        batches.append(Batch(at + 4, lanes_at, splits_at))
+        batches.append(AbsorbedBatch(at + 4, lanes_at, splits_at))
         at = splits_at + 4 * partials
-    return InvariantPlanSizes(lanes, partials, batches, at)
+    return InvariantLatentSizes(lanes, partials, batches, at)
 
 
 def plan_latent(gpu: DeviceInfo, layout: Layout, shape: LatentShape) -> np.ndarray:

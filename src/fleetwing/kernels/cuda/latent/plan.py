@@ -43,7 +43,7 @@ WORKSPACE_BYTES = 512 << 20
 WORKSPACE_TILES = range(32, 257)
 
 
-class Batch(NamedTuple):
+class AbsorbedBatch(NamedTuple):
     """Where the plan lists some absorbed tokens, their lanes and their KV splits."""
 
     records_at: int
@@ -66,9 +66,9 @@ class LatentPlanSizes(NamedTuple):
     round_size: int
 
     @property
-    def batches(self) -> list[Batch]:
+    def batches(self) -> list[AbsorbedBatch]:
         """All absorbed tokens are one batch."""
-        return [Batch(TOKENS_AT, self.lanes_at, self.splits_at)]
+        return [AbsorbedBatch(TOKENS_AT, self.lanes_at, self.splits_at)]
 
     def tiles_at(self, round: int) -> int:
         return self.rounds_at + round * self.round_size + 4
