@@ -1,5 +1,7 @@
 """The device's count of accepted drafts, and the plans that it corrects."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,10 @@ from torch.utils._pytree import tree_leaves
 from fleetwing.core.cache import CacheSpec
 from fleetwing.core.step import StepPlan
 from fleetwing.kernels.cuda import bind_kernels
+from fleetwing.kernels.cuda.attention import invariant_plan
 from fleetwing.kernels.cuda.attention.plan import FIELDS, plan_sizes
 from fleetwing.kernels.cuda.device_info import DeviceInfo
+from fleetwing.kernels.cuda.latent import invariant_plan as latent_plan
 from fleetwing.ops.op import using
 from fleetwing.platforms import Platform, Tuning
 from fleetwing.platforms.conformance import drafts
@@ -112,10 +116,13 @@ def test_drafts_share_their_keys_only_where_that_is_less_work(lengths, shares):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs whole engines")
-@pytest.mark.parametrize("name", ["windowed", "tiled", "sparse"])
-def test_the_loop_overlaps_drafts_with_these_kernels(gpu, tmp_path, name):
+@pytest.mark.parametrize("name", ["windowed", "tiled", "sparse", "invariant", "invariant latent"])
+def test_the_loop_overlaps_drafts_with_these_kernels(gpu, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(invariant_plan, "SEGMENT", 64)  # So that accepted drafts cross a cut.
+    monkeypatch.setattr(latent_plan, "FEWEST_KEYS", 64)
+    gpu = replace(gpu, invariant=name.startswith("invariant"))
     platform, one = PlannedKernels(gpu), {"num_hidden_layers": 1, "num_key_value_heads": 1}
-    if name == "windowed":
+    if name in ("windowed", "invariant"):
         drafting = draft_model(model := tiny.build(tmp_path, "mistral", sliding_window=72, **one))
     elif name == "tiled":
         layers = {"layer_types": hybrids.DELTA["layer_types"][:2], "num_hidden_layers": 2}
