@@ -17,7 +17,7 @@ from fleetwing.core.cache import CacheSpec
 from fleetwing.core.config.speculation import MAX_DRAFTS
 from fleetwing.ops.attention import Layout
 from fleetwing.ops.latent_attention import LatentShape
-from fleetwing.ops.op import Kernels, op
+from fleetwing.ops.op import Kernels, op, package_of
 
 COMPARE = -1  # In place of a forced count of accepted drafts.
 
@@ -40,8 +40,7 @@ def same_source(kernels: Kernels, *ops: str) -> bool:
 
     A platform that replaces a planner may have inherited the corrections for another's format.
     """
-    functions = [getattr(kernels.get(name), "func", kernels.get(name)) for name in ops]
-    return len({f and getattr(f, "__module__", "").partition(".")[0] for f in functions}) == 1
+    return len({package_of(kernels[name]) if name in kernels else None for name in ops}) == 1
 
 
 @op

@@ -27,10 +27,15 @@ def op(reference: Callable[P, R]) -> Callable[P, R]:
     return dispatch
 
 
+def package_of(function: Callable[..., Any]) -> str:
+    """The package that defines a kernel or a method, which may be wrapped in a `partial`."""
+    module = getattr(getattr(function, "func", function), "__module__", None) or ""
+    return module.partition(".")[0]
+
+
 def is_built_in(function: Callable[..., Any]) -> bool:
     """Whether a kernel or a method is Fleetwing's own, and not a plugin's."""
-    module = getattr(getattr(function, "func", function), "__module__", None) or ""
-    return module.partition(".")[0] == "fleetwing"
+    return package_of(function) == "fleetwing"
 
 
 @contextmanager

@@ -159,9 +159,8 @@ def online_softmax_8bit(
         scores = gl.where(valid[:, None], scores, float("-inf"))
         # Any number can be subtracted from a row's scores. This one bounds probability * scale.
         v_log = v_bits.to(gl.float32) * 2.0**-23 - (127 + HEADROOM)
-        v_log = gl.maximum(
-            v_log, -64.0
-        )  # Or the probabilities of all-zero values could sum to inf.
+        # Without a floor, the probabilities of all-zero values could sum to inf.
+        v_log = gl.maximum(v_log, -64.0)
         new_max = gl.maximum(row_max, gl.max(scores + v_log[:, None], 0))
         probs, rescale = gl.exp2(scores - new_max[None, :]), gl.exp2(row_max - new_max)[None, :]
         row_max, row_sums = new_max, row_sums * rescale + probs

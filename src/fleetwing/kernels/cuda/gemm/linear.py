@@ -166,9 +166,8 @@ def linear(
 ) -> Tensor:
     if norm is None or x.stride(1) != 1:  # The norm's kernel takes strided rows.
         x = x.contiguous()
-    if (
-        gpu.invariant and len(x) == 1
-    ):  # Only GEMV reads a row of a slice at any alignment or stride.
+    # Only GEMV reads a row of a slice at any alignment or stride.
+    if gpu.invariant and len(x) == 1:
         x = (x[0].clone() if x.data_ptr() % 16 else x[0])[None]
     if small := small_gemv_tile(gpu, x, weight, norm, gate is not None):
         return launch_small_gemv(gpu, small, x, weight, bias, norm, gate, residual, out)
